@@ -1,0 +1,115 @@
+"""Count what the kernels do, by wrapping Triton's interpreter, and catch the stray accesses that a GPU would hide."""
+
+from collections import Counter
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, field
+from typing import Any
+from unittest.mock import patch
+
+import numpy as np
+import torch
+from triton.runtime import interpreter
+from triton.runtime.jit import KernelInterface
+from triton.tools.tensor_descriptor import TensorDescriptor
+
+
+@dataclass
+class Work:
+    """Launches are counted on any device; the rest only in the interpreter."""
+
+    launches: Counter[str] = field(default_factory=Counter)
+    flops: int = 0
+    bytes_stored: int = 0
+    loaded_from: Counter[int] = field(default_factory=Counter)  # bytes, by the data_ptr of the argument
+
+    @property
+    def bytes_loaded(self) -> int:
+        return self.loaded_from.total()
+
+
+def _spans(argument: Any) -> Iterator[tuple[int, int]]:
+    """The first and last address of each tensor in a kernel's argument."""
+    if isinstance(argument, TensorDescriptor):
+        argument = argument.base
+    if isinstance(argument, tuple):
+        for item in argument:
+            yield from _spans(item)
+    elif isinstance(argument, torch.Tensor) and argument.numel():
+        last = sum((size - 1) * stride for size, stride in zip(argument.shape, argument.stride(), strict=True))
+        yield argument.data_ptr(), argument.data_ptr() + last * argument.element_size()
+
+
+class _Launch:
+    def __init__(self, name: str, arguments: tuple[Any, ...]) -> None:
+        self.name = name
+        self.spans = sorted(_spans(arguments), reverse=True)
+        self.stores: dict[tuple[int, ...], list[np.ndarray]] = {}
+        self.patched_modules: set[str] = set()
+
+    def touch(self, pointers: Any, mask: Any) -> tuple[np.ndarray, int, int]:
+        """The addresses in use, their bytes, and the start of the tensor that holds them all."""
+        addresses = pointers.data[np.broadcast_to(mask.data, pointers.data.shape)]
+        if addresses.size == 0:
+            return addresses, 0, 0
+        low, high = int(addresses.min()), int(addresses.max())
+        start = next((first for first, last in self.spans if first <= low and high <= last), None)
+        if start is None:
+            raise AssertionError(f"{self.name} went out of bounds")
+        return addresses, addresses.size * max(pointers.get_element_ty().primitive_bitwidth // 8, 1), start
+
+    def check_stores(self) -> None:
+        by_program = [np.sort(np.concatenate(stores)) for stores in self.stores.values()]
+        distinct = [addresses[np.append(True, np.diff(addresses) != 0)] for addresses in by_program]
+        if distinct and (np.diff(np.sort(np.concatenate(distinct))) == 0).any():
+            raise AssertionError(f"two programs of {self.name} stored to one address")
+
+
+@contextmanager
+def watch() -> Iterator[Work]:
+    work = Work()
+    running: list[_Launch] = []
+    builder = interpreter.InterpreterBuilder
+    subscript, patch_language = KernelInterface.__getitem__, interpreter._patch_lang
+    load, store, dot = builder.create_masked_load, builder.create_masked_store, builder.create_dot
+
+    def watched_subscript(kernel: Any, grid: Any) -> Callable[..., None]:
+        def launch(*args: Any, **kwargs: Any) -> None:
+            work.launches[kernel.__name__] += 1
+            running.append(_Launch(kernel.__name__, args))
+            try:
+                subscript(kernel, grid)(*args, **kwargs)
+                running[-1].check_stores()
+            finally:
+                running.pop()
+
+        return launch
+
+    def watched_load(self: Any, pointers: Any, mask: Any, *rest: Any, **options: Any) -> Any:
+        _, size, start = running[-1].touch(pointers, mask)
+        work.loaded_from[start] += size
+        return load(self, pointers, mask, *rest, **options)
+
+    def watched_store(self: Any, pointers: Any, values: Any, mask: Any, *rest: Any) -> Any:
+        addresses, size, _ = running[-1].touch(pointers, mask)
+        work.bytes_stored += size
+        if size:
+            running[-1].stores.setdefault(self.grid_idx, []).append(addresses)
+        return store(self, pointers, values, mask, *rest)
+
+    def watched_dot(self: Any, a: Any, b: Any, *rest: Any) -> Any:
+        work.flops += 2 * a.data.size * b.data.shape[-1]
+        return dot(self, a, b, *rest)
+
+    def patch_language_once(function: Any) -> Any:
+        # The interpreter patches Triton's language anew at every call of a helper, which is most of its time.
+        if function.__module__ in running[-1].patched_modules:
+            return None
+        running[-1].patched_modules.add(function.__module__)
+        return patch_language(function)
+
+    with ExitStack() as stack:
+        stack.enter_context(patch.object(KernelInterface, "__getitem__", watched_subscript))
+        stack.enter_context(patch.object(interpreter, "_patch_lang", patch_language_once))
+        stack.enter_context(patch.multiple(builder, create_masked_load=watched_load, create_masked_store=watched_store, create_dot=watched_dot))
+        yield work

@@ -1,0 +1,180 @@
+"""The options of one attention call, as the host holds them and as the kernels read them.
+
+An option that is off is None, which Triton treats as a compile-time constant: it leaves no code behind.
+Triton 3.6 cannot compare a tuple that holds a None with None, so the optional tuples hold none.
+"""
+
+from typing import NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+
+from .. import configs
+from ..dropout import Dropout, dropout_of
+from ..tiles import wide
+
+# Up to this many scores a head, planning a walk and encoding TMA descriptors take longer than they save.
+SHORT_CALL = 256 * 256
+
+FLAGS = (tl.constexpr(False), tl.constexpr(True))  # a bare bool in a tuple would be a run-time value
+
+
+class Options(NamedTuple):
+    """`mask` and `bias` are 4-D. Key j is in the band if p − left ≤ j ≤ p + right; either may be negative."""
+
+    mask: torch.Tensor | None
+    bias: torch.Tensor | None
+    relative_bias: torch.Tensor | None
+    query_ids: torch.Tensor | None
+    key_ids: torch.Tensor | None
+    cache_lengths: torch.Tensor | None
+    seed: torch.Tensor | None
+    left: int | None
+    right: int | None
+    scale: float
+    softcap: float | None
+    dropout_p: float
+
+
+class Overlay(NamedTuple):
+    """A mask or bias laid over the scores. Broadcast axes have stride 0."""
+
+    pointer: tl.tensor
+    batch_stride: tl.tensor
+    head_stride: tl.tensor
+    query_stride: tl.tensor
+    key_stride: tl.tensor
+    n_keys: tl.tensor  # again, because here Triton notes its divisibility and can then widen the loads
+    per_query: tl.constexpr
+
+
+class Table(NamedTuple):
+    pointer: tl.tensor
+    row_stride: tl.tensor
+    stride: tl.tensor
+
+
+class Rules(NamedTuple):
+    scale: tl.tensor
+    softcap: tl.tensor
+    left: tl.tensor
+    right: tl.tensor
+    cache_lengths: tl.tensor
+    mask: Overlay
+    bias: Overlay
+    faint_level: tl.tensor  # a bias at or below this is a mask in all but name
+    relative_bias: Table
+    query_ids: Table
+    key_ids: Table
+    dropout: Dropout
+    # Whether the scale waits for the exponential. A constant must come last: Triton 3.6 otherwise loses those
+    # in the nested tuples, such as a stride of 1.
+    folds_scale: tl.constexpr
+
+
+class Scope(NamedTuple):
+    """The query head that a program works on. Decoding packs several, and `head` is then a column."""
+
+    batch: tl.tensor
+    head: tl.tensor
+    n_heads: tl.tensor
+    n_queries: tl.tensor
+    n_keys: tl.tensor  # in use: this row's cache length, or all the slots
+    n_slots: tl.tensor
+
+
+def overlay_of(tensor: torch.Tensor | None, n_keys: int) -> Overlay | None:
+    if tensor is None:
+        return None
+    batch, head, query, key = (0 if size == 1 else step for size, step in zip(tensor.shape, tensor.stride()))  # noqa: B905
+    return Overlay(tensor, batch, head, query, key, n_keys, FLAGS[query != 0])
+
+
+def _table_of(tensor: torch.Tensor | None) -> Table | None:
+    return None if tensor is None else Table(tensor, *tensor.stride())
+
+
+def rules_of(options: Options, dtype: torch.dtype, n_slots: int) -> Rules:
+    faint_level = None
+    if options.bias is not None:
+        faint_level = max(torch.finfo(options.bias.dtype).min, -9e8)  # −1e9 counts, even rounded to bfloat16
+    # Folding saves an instruction a score, but rounds the row maximum: too coarse for float32.
+    plain = options.bias is None and options.relative_bias is None and options.softcap is None
+    folds = plain and options.scale > 0 and dtype is not torch.float32
+    return Rules(
+        options.scale,
+        options.softcap,
+        options.left,
+        options.right,
+        None if options.cache_lengths is None else options.cache_lengths.contiguous(),
+        overlay_of(options.mask, n_slots),
+        overlay_of(options.bias, n_slots),
+        faint_level,
+        _table_of(options.relative_bias),
+        _table_of(options.query_ids),
+        _table_of(options.key_ids),
+        dropout_of(options.seed, options.dropout_p),
+        FLAGS[folds],
+    )
+
+
+def is_long(q: torch.Tensor, k: torch.Tensor) -> bool:
+    return q.shape[2] * k.shape[2] > SHORT_CALL
+
+
+def head_block(tensor: torch.Tensor) -> int:
+    return max(16, configs.next_power_of_2(tensor.shape[3]))
+
+
+def launch_constants(q: torch.Tensor, v: torch.Tensor, tiles: configs.Tiles) -> dict[str, int | str]:
+    """The compile-time arguments and launch options that every pass takes."""
+    return {
+        # Were the scale fused into a subtraction in one pass alone, large float32 scores would disagree.
+        **configs.options(tiles.warps, tiles.stages, fuse=q.dtype is not torch.float32),
+        "DIM": q.shape[3],
+        "V_DIM": v.shape[3],
+        "BLOCK_D": head_block(q),
+        "BLOCK_V": head_block(v),
+        "PRECISION": configs.precision_of(q),
+    }
+
+
+def attention_tiles(kernel: str, q: torch.Tensor, v: torch.Tensor, rules: Rules) -> configs.Tiles:
+    """Tiles of queries × keys. Options that work on every score need room, so they have their own flavour."""
+    flavour = configs.flavour_of(q.dtype)
+    per_score = (rules.mask, rules.bias, rules.relative_bias, rules.key_ids, rules.softcap, rules.dropout)
+    if flavour == "half" and per_score.count(None) < len(per_score):
+        flavour = "half_with_options"
+    return configs.tiles_for(q.device, kernel, flavour, max(q.shape[3], v.shape[3]))
+
+
+@triton.jit
+def keys_in_use(rules: Rules, batch: tl.tensor, n_slots: tl.tensor) -> tl.tensor:
+    if rules.cache_lengths is None:
+        return n_slots
+    else:
+        length = tl.load(rules.cache_lengths + batch).to(tl.int64)
+        return tl.minimum(tl.maximum(length, 0), n_slots).to(tl.int32)
+
+
+@triton.jit
+def head_index(scope: Scope) -> tl.tensor:
+    return wide(scope.batch) * scope.n_heads + scope.head
+
+
+@triton.jit
+def look_up(table: Table, row: tl.tensor, index: tl.tensor, inside: tl.tensor) -> tl.tensor:
+    return tl.load(table.pointer + wide(row) * table.row_stride + wide(index) * table.stride, inside, other=0)
+
+
+@triton.jit
+def load_overlay(overlay: Overlay, scope: Scope, queries: tl.tensor, keys: tl.tensor) -> tl.tensor:
+    """One row of keys if all queries share it, else the whole tile; zero outside."""
+    pointers = overlay.pointer + wide(scope.batch) * overlay.batch_stride + wide(scope.head) * overlay.head_stride
+    pointers = pointers + wide(keys) * overlay.key_stride
+    inside = keys < overlay.n_keys
+    if overlay.per_query:
+        pointers = pointers + wide(queries) * overlay.query_stride
+        inside = inside & (queries < scope.n_queries)
+    return tl.load(pointers, mask=inside, other=0)

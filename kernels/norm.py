@@ -1,0 +1,156 @@
+"""LayerNorm and RMSNorm with a fused residual add. A program holds whole rows, so each is read once."""
+
+from typing import Any
+
+import torch
+import triton
+import triton.language as tl
+
+from . import configs
+from .partial_sums import sum_partials
+from .tiles import Matrix, load_tile, narrow, store_tile
+
+
+@triton.jit
+def _load_rows(
+    source: tl.tensor, strides: tl.tuple, row: tl.tensor, n_rows: tl.tensor,
+    ROWS: tl.constexpr, WIDTH: tl.constexpr, BLOCK: tl.constexpr,
+) -> tl.tensor:  # fmt: skip
+    return load_tile(Matrix(source, strides, None, None, n_rows, WIDTH), row, 0, ROWS, BLOCK).to(tl.float32)
+
+
+@triton.jit
+def _store_rows(target: tl.tensor, row: tl.tensor, n_rows: tl.tensor, values: tl.tensor, WIDTH: tl.constexpr) -> None:
+    store_tile(Matrix(target, (WIDTH, 1), None, None, n_rows, WIDTH), row, 0, values)
+
+
+@triton.jit
+def _centre(x: tl.tensor, mean: tl.tensor, WIDTH: tl.constexpr) -> tl.tensor:
+    return tl.where(tl.arange(0, x.shape[1])[None, :] < WIDTH, x - mean, 0.0)
+
+
+@triton.jit(do_not_specialize=["n_rows"])
+def norm_forward(
+    out: tl.tensor, summed: tl.tensor, stats: tl.tensor,
+    x: tl.tensor, x_strides: tl.tuple, residual: tl.tensor, residual_strides: tl.tuple,
+    weight: tl.tensor, bias: tl.tensor, n_rows: tl.tensor, eps: tl.tensor,
+    CENTRED: tl.constexpr, ROWS: tl.constexpr, WIDTH: tl.constexpr, BLOCK: tl.constexpr,
+) -> None:  # fmt: skip
+    """`stats` is float32 [rows, 2]: the inverse deviation and, if CENTRED, the mean."""
+    row = tl.program_id(0).to(tl.int64) * ROWS
+    rows = row + tl.arange(0, ROWS)[:, None]
+    values = _load_rows(x, x_strides, row, n_rows, ROWS, WIDTH, BLOCK)
+    if residual is not None:
+        values += _load_rows(residual, residual_strides, row, n_rows, ROWS, WIDTH, BLOCK)
+        _store_rows(summed, row, n_rows, values, WIDTH)
+        values = narrow(values, summed.dtype.element_ty).to(tl.float32)  # as the backward pass will read it
+
+    if CENTRED:
+        # Centring before squaring keeps the variance of rows far from zero.
+        mean = tl.sum(values, 1, keep_dims=True) / WIDTH
+        values = _centre(values, mean, WIDTH)
+        if stats is not None:
+            tl.store(stats + 2 * rows + 1, mean, rows < n_rows)
+    inverse = tl.rsqrt(tl.sum(values * values, 1, keep_dims=True) / WIDTH + eps)
+    if stats is not None:
+        tl.store(stats + 2 * rows, inverse, rows < n_rows)
+
+    values *= inverse
+    if weight is not None:
+        values *= _load_rows(weight, (0, 1), 0, 1, 1, WIDTH, BLOCK)
+    if bias is not None:
+        values += _load_rows(bias, (0, 1), 0, 1, 1, WIDTH, BLOCK)
+    _store_rows(out, row, n_rows, values, WIDTH)
+
+
+@triton.jit(do_not_specialize=["n_rows"])
+def norm_backward(
+    dx: tl.tensor, d_residual: tl.tensor, d_weights: tl.tensor, d_biases: tl.tensor,
+    d_out: tl.tensor, d_out_strides: tl.tuple, d_summed: tl.tensor, d_summed_strides: tl.tuple,
+    x: tl.tensor, x_strides: tl.tuple, weight: tl.tensor, stats: tl.tensor, n_rows: tl.tensor,
+    CENTRED: tl.constexpr, ROWS: tl.constexpr, WIDTH: tl.constexpr, BLOCK: tl.constexpr, STAGES: tl.constexpr,
+) -> None:  # fmt: skip
+    """Programs stride over the rows. Each leaves a row of float32 partial sums in `d_weights` and `d_biases`."""
+    program, n_programs = tl.program_id(0), tl.num_programs(0)
+    gain = 1.0
+    if weight is not None:
+        gain = _load_rows(weight, (0, 1), 0, 1, 1, WIDTH, BLOCK)
+    d_weight = tl.zeros([ROWS, BLOCK], tl.float32)
+    d_bias = tl.zeros([ROWS, BLOCK], tl.float32)
+
+    for block in tl.range(program, tl.cdiv(n_rows, ROWS), n_programs, num_stages=STAGES):
+        row = tl.cast(block, tl.int64) * ROWS
+        rows = row + tl.arange(0, ROWS)[:, None]
+        values = _load_rows(x, x_strides, row, n_rows, ROWS, WIDTH, BLOCK)
+        d_rows = _load_rows(d_out, d_out_strides, row, n_rows, ROWS, WIDTH, BLOCK)
+        inverse = tl.load(stats + 2 * rows, rows < n_rows, other=0.0)
+        if CENTRED:
+            values = _centre(values, tl.load(stats + 2 * rows + 1, rows < n_rows, other=0.0), WIDTH)
+        normed = values * inverse
+        d_weight += d_rows * normed
+        d_bias += d_rows
+
+        if dx is not None:
+            d_normed = d_rows * gain
+            d_values = d_normed - normed * (tl.sum(d_normed * normed, 1, keep_dims=True) / WIDTH)
+            if CENTRED:
+                d_values -= tl.sum(d_normed, 1, keep_dims=True) / WIDTH
+            d_values *= inverse
+            if d_summed is not None:
+                d_values += _load_rows(d_summed, d_summed_strides, row, n_rows, ROWS, WIDTH, BLOCK)
+            _store_rows(dx, row, n_rows, d_values, WIDTH)
+            if d_residual is not None:
+                _store_rows(d_residual, row, n_rows, d_values, WIDTH)
+
+    if d_weights is not None:
+        _store_rows(d_weights, program, n_programs, tl.sum(d_weight, 0, keep_dims=True), WIDTH)
+    if d_biases is not None:
+        _store_rows(d_biases, program, n_programs, tl.sum(d_bias, 0, keep_dims=True), WIDTH)
+
+
+def _rows_of(tensor: torch.Tensor | None) -> tuple[Any, Any]:
+    """A tensor as rows, and their strides."""
+    if tensor is None:
+        return None, None
+    rows = tensor if tensor.dim() == 2 else tensor.reshape(-1, tensor.shape[-1])
+    return rows, rows.stride()
+
+
+def _tiling(kernel: str, x: torch.Tensor) -> tuple[configs.Tiles, int, int]:
+    """The table's tiles, the rows that a program takes at once, and the width padded to a power of two."""
+    block = configs.next_power_of_2(x.shape[-1])
+    tiles = configs.tiles_for(x.device, kernel, "any", block)
+    return tiles, min(tiles.rows * tiles.cols // block, 64), block
+
+
+def forward(
+    out: torch.Tensor, summed: torch.Tensor | None, stats: torch.Tensor | None, x: torch.Tensor,
+    residual: torch.Tensor | None, weight: torch.Tensor | None, bias: torch.Tensor | None, eps: float, centred: bool,
+) -> None:  # fmt: skip
+    if x.numel() == 0:
+        return
+    width = x.shape[-1]
+    n_rows = x.numel() // width
+    tiles, rows, block = _tiling("norm_forward", x)
+    norm_forward[(configs.ceil_div(n_rows, rows),)](
+        out, summed, stats, *_rows_of(x), *_rows_of(residual), weight, bias, n_rows, eps,
+        centred, rows, width, block, **configs.options(tiles.warps),
+    )  # fmt: skip
+
+
+def backward(
+    dx: torch.Tensor | None, d_residual: torch.Tensor | None, d_weight: torch.Tensor | None,
+    d_bias: torch.Tensor | None, d_out: torch.Tensor, d_summed: torch.Tensor | None, x: torch.Tensor,
+    weight: torch.Tensor | None, stats: torch.Tensor, centred: bool,
+) -> None:  # fmt: skip
+    """`x` is what was normalised. `d_residual` is a second copy of `dx`, for a residual of another dtype."""
+    n_rows, width = len(stats), x.shape[-1]
+    tiles, rows, block = _tiling("norm_backward", x)
+    n_programs = min(configs.ceil_div(n_rows, rows), tiles.depth * configs.gpu_of(x.device).processors)
+    partials = [None if total is None else stats.new_empty((n_programs, width)) for total in (d_weight, d_bias)]
+    if x.numel() > 0:
+        norm_backward[(n_programs,)](
+            dx, d_residual, *partials, *_rows_of(d_out), *_rows_of(d_summed), *_rows_of(x), weight, stats, n_rows,
+            centred, rows, width, block, tiles.stages, **configs.options(tiles.warps),
+        )  # fmt: skip
+    sum_partials(partials, (d_weight, d_bias))

@@ -1,0 +1,115 @@
+"""Loading, storing and multiplying tiles: the one place that knows of TMA and of the interpreter's gaps."""
+
+from typing import Any, NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+from triton.tools.tensor_descriptor import TensorDescriptor
+
+from . import configs
+
+INTERPRETING = tl.constexpr(configs.INTERPRETING)
+LOG2E = tl.constexpr(1.4426950408889634)
+LN2 = tl.constexpr(0.6931471805599453)
+INF = tl.constexpr(float("inf"))
+
+
+class Matrix(NamedTuple):
+    """A 2-D tensor, or one head of a 4-D tensor. Without strides, `source` is a TMA descriptor."""
+
+    source: tl.tensor
+    strides: tl.tuple
+    batch: tl.tensor
+    head: tl.tensor
+    n_rows: tl.tensor
+    n_cols: tl.tensor
+
+
+def tile_source(tensor: torch.Tensor, rows: int, cols: int, use_tma: bool) -> tuple[Any, Any]:
+    """The `source` and `strides` of a Matrix that is read in tiles of rows × cols.
+
+    They travel as two kernel arguments because Triton 3.6 cannot launch with a descriptor inside a tuple.
+    """
+    strides = tensor.stride()
+    if use_tma and tensor.element_size() == 2 and configs.gpu_of(tensor.device).has_tma:
+        aligned = tensor.data_ptr() % 16 == 0 and all(stride > 0 and stride % 8 == 0 for stride in strides[:-1])
+        if aligned and strides[-1] == 1 and tensor.numel() > 0:
+            block = [1] * (len(strides) - 2) + [rows, cols]
+            return TensorDescriptor(tensor, list(tensor.shape), list(strides), block), None
+    return tensor, strides
+
+
+@triton.jit
+def wide(index: tl.tensor) -> tl.tensor:
+    """Widen before multiplying by a stride: a tensor may span more than 2^31 elements on any axis."""
+    return tl.cast(index, tl.int64)
+
+
+@triton.jit
+def addresses(matrix: Matrix, rows: tl.tensor, cols: tl.tensor) -> tl.tensor:
+    """Pointers to the elements at `rows` and `cols`, which broadcast against each other."""
+    if matrix.batch is None:
+        return matrix.source + wide(rows) * matrix.strides[0] + wide(cols) * matrix.strides[1]
+    else:
+        base = matrix.source + wide(matrix.batch) * matrix.strides[0] + wide(matrix.head) * matrix.strides[1]
+        return base + wide(rows) * matrix.strides[2] + wide(cols) * matrix.strides[3]
+
+
+@triton.jit
+def load_tile(
+    matrix: Matrix, row: tl.tensor, col: tl.tensor, ROWS: tl.constexpr, COLS: tl.constexpr,
+    MAY_OVERHANG: tl.constexpr = True,
+) -> tl.tensor:  # fmt: skip
+    """The tile at (row, col), zero outside the matrix. Rows are checked only if they MAY_OVERHANG."""
+    if matrix.strides is not None:
+        rows = row + tl.arange(0, ROWS)[:, None]
+        cols = col + tl.arange(0, COLS)[None, :]
+        inside = cols < matrix.n_cols
+        if MAY_OVERHANG:
+            inside = inside & (rows < matrix.n_rows)
+        return tl.load(addresses(matrix, rows, cols), mask=inside, other=0.0)
+    elif matrix.batch is None:
+        return matrix.source.load([row, col])
+    else:
+        return matrix.source.load([matrix.batch, matrix.head, row, col]).reshape(ROWS, COLS)
+
+
+@triton.jit
+def store_tile(matrix: Matrix, row: tl.tensor, col: tl.tensor, values: tl.tensor) -> None:
+    rows = row + tl.arange(0, values.shape[0])[:, None]
+    cols = col + tl.arange(0, values.shape[1])[None, :]
+    inside = (rows < matrix.n_rows) & (cols < matrix.n_cols)
+    tl.store(addresses(matrix, rows, cols), narrow(values, matrix.source.dtype.element_ty), mask=inside)
+
+
+@triton.jit
+def narrow(values: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
+    """Round float32 to the nearest DTYPE. The interpreter's own cast to bfloat16 truncates."""
+    if INTERPRETING and DTYPE.is_bf16():
+        bits = values.to(tl.uint32, bitcast=True)
+        rounded = (bits + 0x7FFF + ((bits >> 16) & 1)) >> 16
+        return tl.where(values == values, rounded, 0x7FC0).to(tl.uint16).to(DTYPE, bitcast=True)
+    else:
+        return values.to(DTYPE)
+
+
+@triton.jit
+def dot(a: tl.tensor, b: tl.tensor, total: tl.tensor, PRECISION: tl.constexpr) -> tl.tensor:
+    """total + a @ b in float32; `total` may be None. The interpreter cannot multiply bfloat16."""
+    if INTERPRETING:
+        return tl.dot(a.to(tl.float32), b.to(tl.float32), total, input_precision=PRECISION)
+    else:
+        return tl.dot(a, b, total, input_precision=PRECISION)
+
+
+@triton.jit
+def awaited(product: tl.tensor) -> tl.tensor:
+    """Make a loop wait for `product` before it goes round again, by a move that compiles to nothing.
+
+    With two accumulators in flight across the back edge, ptxas may serialise every wgmma in the kernel.
+    """
+    if not INTERPRETING and tl.target_info.is_cuda():
+        return tl.inline_asm_elementwise("mov.b32 $0, $1;", "=r,r", [product], tl.float32, True, 1)
+    else:
+        return product

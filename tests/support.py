@@ -1,0 +1,49 @@
+import os
+
+import torch
+
+import tritonformer
+from benchmarks.work import watch
+from tritonformer import accuracy, reference
+
+DEVICE = "cpu" if os.environ.get("TRITON_INTERPRET") == "1" else "cuda"
+DTYPES = (torch.float16, torch.bfloat16, torch.float32)
+
+
+def randn(*shape, dtype=torch.float32, scale=1.0):
+    return (torch.randn(shape) * scale).to(DEVICE, dtype)
+
+
+def tensor(values, dtype=None):
+    return torch.tensor(values, dtype=dtype, device=DEVICE)
+
+
+def arange(*bounds):
+    return torch.arange(*bounds, device=DEVICE)
+
+
+def heads(n_queries, n_keys, *, batch=1, n_heads=2, kv_heads=None, size=16, v_size=None, dtype=torch.float32):
+    return {
+        "q": randn(batch, n_heads, n_queries, size, dtype=dtype),
+        "k": randn(batch, kv_heads or n_heads, n_keys, size, dtype=dtype),
+        "v": randn(batch, kv_heads or n_heads, n_keys, v_size or size, dtype=dtype),
+    }
+
+
+def leaves(tensors):
+    return {name: value.detach().clone().requires_grad_() for name, value in tensors.items()}
+
+
+def assert_accurate(op, twin, inputs, options=None, term_sizes=None, **rule):
+    with watch() as work:
+        verdicts = accuracy.compare(op, twin, inputs, options, term_sizes, **rule)
+    assert not {name: verdict for name, verdict in verdicts.items() if not verdict.passed}
+    assert work.launches, "no kernel ran"
+
+
+def assert_attention(inputs, exact_dtype=torch.float64, **options):
+    assert_accurate(tritonformer.attention, reference.attention, inputs, options, accuracy.attention_terms, exact_dtype=exact_dtype)
+
+
+def environment_without_interpreter():
+    return {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}

@@ -1,0 +1,1 @@
+"""A file for each op: argument checks, the choice of back end, and autograd."""

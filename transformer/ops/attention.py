@@ -1,0 +1,213 @@
+"""The attention op."""
+
+import math
+from typing import Any, Literal, overload
+
+import torch
+from torch import Tensor
+
+from .. import reference
+from ..reference import SegmentIds, Window
+from .autograd import apply, autocast, dropout_seed, empty_if, needs_grad, refuse_second_derivative
+from .backends import runs_kernels
+from .checks import check_probability, check_tensor
+from .launching import filled_by
+
+MAX_HEAD_SIZE = 256
+STATS_PADDING = 128  # kernels/attention/softmax.py describes the layout
+
+
+def _empty_heads(like: Tensor, size: int) -> Tensor:
+    """Heads inside tokens if `like` has them so, which makes merging the heads a view."""
+    layout = (0, 2, 1, 3) if like.stride(1) < like.stride(2) else (0, 1, 2, 3)
+    return torch.empty_permuted((*like.shape[:3], size), layout, dtype=like.dtype, device=like.device)
+
+
+@filled_by("attention.forward:forward")
+def attention_forward(
+    q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, bias: Tensor | None, relative_bias: Tensor | None,
+    query_ids: Tensor | None, key_ids: Tensor | None, cache_lengths: Tensor | None, seed: Tensor | None,
+    left: int | None, right: int | None, scale: float, softcap: float | None, dropout_p: float,
+    *, keep_stats: bool, return_lse: bool,
+) -> tuple[Tensor, Tensor | None, Tensor | None]:  # fmt: skip
+    n_batch, n_heads, n_queries, _ = q.shape
+    padded = (n_queries + STATS_PADDING - 1) // STATS_PADDING * STATS_PADDING
+    stats = q.new_empty((n_batch, n_heads, 2, padded), dtype=torch.float32) if keep_stats else None
+    lse = q.new_empty((n_batch, n_heads, n_queries), dtype=torch.float32) if return_lse else None
+    return _empty_heads(q, v.shape[3]), stats, lse
+
+
+@filled_by("attention.backward:backward")
+def attention_backward(
+    d_out: Tensor, d_lse: Tensor | None, out: Tensor, stats: Tensor,
+    q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, bias: Tensor | None, relative_bias: Tensor | None,
+    query_ids: Tensor | None, key_ids: Tensor | None, cache_lengths: Tensor | None, seed: Tensor | None,
+    left: int | None, right: int | None, scale: float, softcap: float | None, dropout_p: float,
+    *, wanted: list[bool],
+) -> tuple[Tensor | None, Tensor | None, Tensor | None, Tensor | None, Tensor | None]:  # fmt: skip
+    dq, dk, dv = (_empty_heads(x, x.shape[3]) if want else None for x, want in zip((q, k, v), wanted, strict=False))
+    return dq, dk, dv, empty_if(wanted[3], bias), empty_if(wanted[4], relative_bias)
+
+
+class _Attention(torch.autograd.Function):
+    """Takes `return_lse`, then the arguments of `attention_forward`: ten tensors and five numbers."""
+
+    @staticmethod
+    def forward(ctx: Any, return_lse: bool, *args: Any) -> tuple[Tensor, Tensor | None]:
+        out, stats, lse = attention_forward(*args, keep_stats=True, return_lse=return_lse)  # type: ignore[call-arg]
+        ctx.save_for_backward(out, stats, *args[:10])
+        ctx.numbers = args[10:]
+        ctx.set_materialize_grads(False)
+        return out, lse
+
+    @staticmethod
+    def backward(ctx: Any, d_out: Tensor | None, d_lse: Tensor | None) -> tuple[Tensor | None, ...]:
+        refuse_second_derivative("attention")
+        saved = ctx.saved_tensors
+        _, want_q, want_k, want_v, _, want_bias, want_relative_bias = ctx.needs_input_grad[:7]
+        only_lse = d_out is None
+        dq, dk, dv, d_bias, d_relative_bias = attention_backward(
+            torch.zeros_like(saved[0]) if d_out is None else d_out, d_lse, *saved, *ctx.numbers,
+            wanted=[want_q, want_k, want_v and not only_lse, want_bias, want_relative_bias],
+        )  # fmt: skip
+        if want_v and only_lse:
+            dv = torch.zeros_like(saved[4])
+        return None, dq, dk, dv, None, d_bias, d_relative_bias, *[None] * 9
+
+
+def _check_heads(q: Tensor, k: Tensor, v: Tensor) -> None:
+    check_tensor("q", q, q, "float")
+    check_tensor("k", k, q, q.dtype)
+    check_tensor("v", v, q, q.dtype)
+    q_shape, k_shape, v_shape = q.shape, k.shape, v.shape
+    if not len(q_shape) == len(k_shape) == len(v_shape) == 4:
+        problem = "q, k and v must be 4-D, [batch, heads, length, head size]"
+    elif not q_shape[0] == k_shape[0] == v_shape[0]:
+        problem = "q, k and v must have one batch size"
+    elif q_shape[3] != k_shape[3]:
+        problem = "q and k must have one head size"
+    elif k_shape[1] != v_shape[1] or k_shape[2] != v_shape[2]:
+        problem = "k and v must have the same number of heads and the same length"
+    elif q_shape[1] != k_shape[1] and (k_shape[1] == 0 or q_shape[1] % k_shape[1]):
+        problem = "the number of key heads must divide the number of query heads"
+    else:
+        return
+    raise ValueError(f"{problem}; got shapes q {tuple(q_shape)}, k {tuple(k_shape)}, v {tuple(v_shape)}")
+
+
+def _over_scores(name: str, tensor: Tensor | None, dtype: torch.dtype | str, q: Tensor, k: Tensor) -> Tensor | None:
+    """A mask or bias, checked and made 4-D."""
+    if tensor is None:
+        return None
+    check_tensor(name, tensor, q, dtype)
+    scores = (*q.shape[:3], k.shape[2])
+    padded = tensor if tensor.dim() >= 4 else tensor[(None,) * (4 - tensor.dim())]
+    if padded.dim() > 4 or any(size != 1 and size != full for size, full in zip(padded.shape, scores, strict=True)):
+        raise ValueError(f"{name} of shape {tuple(tensor.shape)} does not broadcast to [B, H, L, S] = {scores}")
+    return padded
+
+
+def _check_segment_ids(segment_ids: SegmentIds, q: Tensor, k: Tensor) -> None:
+    n_batch, _, n_queries, _ = q.shape
+    if isinstance(segment_ids, Tensor):
+        check_tensor("segment_ids", segment_ids, q, "integer", (n_batch, k.shape[2]))
+        if n_queries > k.shape[2]:
+            raise ValueError("with more queries than keys, segment_ids must be a pair: (query ids, key ids)")
+    elif len(segment_ids) == 2:
+        check_tensor("the queries' segment_ids", segment_ids[0], q, "integer", (n_batch, n_queries))
+        check_tensor("the keys' segment_ids", segment_ids[1], q, "integer", (n_batch, k.shape[2]))
+    else:
+        raise ValueError("segment_ids must be one tensor or a pair: (query ids, key ids)")
+
+
+def _band_of(causal: bool, window: Window | None, reach: int) -> Window:
+    """Causality and the window as one band. A side wider than `reach` hides nothing, and could overflow."""
+    if window is None:
+        return None, 0 if causal else None
+    is_pair = isinstance(window, (tuple, list)) and len(window) == 2
+    if not is_pair or not all(side is None or (isinstance(side, (int, torch.SymInt)) and side >= 0) for side in window):
+        raise ValueError(f"window must be (left, right), each None or an integer of at least 0, not {window}")
+    left, right = (None if side is None else min(side, reach) for side in window)
+    return left, 0 if causal else right
+
+
+def banded_attention(
+    q: Tensor, k: Tensor, v: Tensor, *, causal: bool = False, top_left: bool = False, mask: Tensor | None = None,
+    bias: Tensor | None = None, relative_bias: Tensor | None = None, window: Window | None = None,
+    segment_ids: SegmentIds | None = None, cache_lengths: Tensor | None = None, scale: float | None = None,
+    softcap: float | None = None, dropout_p: float = 0.0, return_lse: bool = False,
+) -> Any:
+    """`attention`, with one more option for the drop-ins: `top_left` puts query i at position i, as torch does."""
+    q, k, v = autocast(q, k, v)
+    _check_heads(q, k, v)
+    n_batch, n_heads, n_queries, _ = q.shape
+    n_slots = k.shape[2]
+    mask = _over_scores("mask", mask, torch.bool, q, k)
+    bias = _over_scores("bias", bias, "float", q, k)
+    if relative_bias is not None:
+        check_tensor("relative_bias", relative_bias, q, "float", (n_heads, max(n_queries + n_slots - 1, 0)))
+    check_tensor("cache_lengths", cache_lengths, q, "integer", (n_batch,))
+    check_probability("dropout_p", dropout_p)
+    if softcap is not None and not 0 < softcap < math.inf:
+        raise ValueError(f"softcap must be positive and finite, not {softcap}")
+    ids: Any = None
+    if segment_ids is not None:
+        _check_segment_ids(segment_ids, q, k)
+        ids = reference.query_and_key_ids(segment_ids, n_queries, cache_lengths)
+    left, right = _band_of(causal, window, n_queries + n_slots)
+    if top_left:
+        shift = n_slots - n_queries
+        left, right = None if left is None else left + shift, None if right is None else right - shift
+
+    too_wide = q.shape[3] > MAX_HEAD_SIZE or v.shape[3] > MAX_HEAD_SIZE
+    if not runs_kernels(q, f"a head size above {MAX_HEAD_SIZE} is not supported" if too_wide else None):
+        return reference.attention(
+            q, k, v, mask=mask, bias=bias, relative_bias=relative_bias, window=(left, right), segment_ids=ids,
+            cache_lengths=cache_lengths, scale=scale, softcap=softcap, dropout_p=dropout_p, return_lse=return_lse,
+        )  # fmt: skip
+
+    args: Any = (
+        q, k, v, mask, bias, relative_bias, *(ids or (None, None)), cache_lengths, dropout_seed(dropout_p, q),
+        left, right, reference.default_scale(q) if scale is None else float(scale),
+        None if softcap is None else float(softcap), float(dropout_p),
+    )  # fmt: skip
+    if needs_grad(q, k, v, bias, relative_bias):
+        out, lse = apply(_Attention, return_lse, *args)
+    else:
+        out, _, lse = attention_forward(*args, keep_stats=False, return_lse=return_lse)
+    return (out, lse) if return_lse else out
+
+
+@overload
+def attention(q: Tensor, k: Tensor, v: Tensor, *, return_lse: Literal[True], **options: Any) -> tuple[Tensor, Tensor]: ...
+@overload
+def attention(q: Tensor, k: Tensor, v: Tensor, **options: Any) -> Tensor: ...
+def attention(  # type: ignore[misc]
+    q: Tensor, k: Tensor, v: Tensor, *, causal: bool = False, mask: Tensor | None = None,
+    bias: Tensor | None = None, relative_bias: Tensor | None = None, window: Window | None = None,
+    segment_ids: SegmentIds | None = None, cache_lengths: Tensor | None = None, scale: float | None = None,
+    softcap: float | None = None, dropout_p: float = 0.0, return_lse: bool = False,
+) -> Tensor | tuple[Tensor, Tensor]:
+    """Fused attention of q [B, H, L, D] over k [B, Hkv, S, D] and v [B, Hkv, S, Dv]. Hidden tiles cost nothing.
+
+    Key j is at position j, and query i at p = i + n − L, where n is its row's cache length, or S. A query that
+    sees no key gives zeros. Scores are scaled, soft-capped, biased and hidden, in that order.
+
+    Args:
+        causal: attend to j ≤ p, so that the last query sees the last key.
+        mask: bool, broadcasts to [B, H, L, S]; True attends.
+        bias: float, broadcasts to [B, H, L, S].
+        relative_bias: float [H, L + S − 1]; adds entry j − p + S − 1.
+        window: (left, right); attend to p − left ≤ j ≤ p + right. None leaves a side open.
+        segment_ids: integer [B, S], or a pair for queries and keys; attend within equal ids.
+        cache_lengths: integer [B]; later slots of k and v are never read.
+        scale: 1/√D by default.
+        softcap: scores become softcap × tanh(score / softcap).
+        dropout_p: the share of weights to drop, whether training or not.
+        return_lse: also return the differentiable log-sum-exp, float32 [B, H, L].
+    """
+    return banded_attention(
+        q, k, v, causal=causal, mask=mask, bias=bias, relative_bias=relative_bias, window=window,
+        segment_ids=segment_ids, cache_lengths=cache_lengths, scale=scale, softcap=softcap, dropout_p=dropout_p,
+        return_lse=return_lse,
+    )  # fmt: skip
