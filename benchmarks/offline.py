@@ -74,6 +74,13 @@ def compile_for(target: str | Target) -> Iterator[list[CompiledKernel]]:
         yield compiled
 
 
+@contextmanager
+def tiles_overridden(tiles: dict[str, configs.Tiles]) -> Iterator[None]:
+    table_of = configs.table_of
+    with patch.object(configs, "table_of", lambda architecture: table_of(architecture) | tiles):
+        yield
+
+
 class MachineCode(NamedTuple):
     registers: int
     spilled_bytes: int
@@ -113,4 +120,6 @@ def machine_code(kernel: CompiledKernel) -> MachineCode:
         dump = subprocess.check_output([tool, "-res-usage", "-sass", cubin.name], text=True, env=environment)
     usage = dict(re.findall(r"\b(REG|STACK):(\d+)", dump))
     listing = [(int(address, 16), text) for address, text in re.findall(r"/\*([0-9a-f]{4,})\*/\s+(.*?);", dump)]
-    return MachineCode(int(usage["REG"]), int(usage["STACK"]), [text for _, text in listing], _tensor_core_loops(listing))
+    return MachineCode(
+        int(usage["REG"]), int(usage["STACK"]), [text for _, text in listing], _tensor_core_loops(listing)
+    )

@@ -45,7 +45,6 @@ class _Launch:
         self.name = name
         self.spans = sorted(_spans(arguments), reverse=True)
         self.stores: dict[tuple[int, ...], list[np.ndarray]] = {}
-        self.patched_modules: set[str] = set()
 
     def touch(self, pointers: Any, mask: Any) -> tuple[np.ndarray, int, int]:
         """The addresses in use, their bytes, and the start of the tensor that holds them all."""
@@ -70,7 +69,7 @@ def watch() -> Iterator[Work]:
     work = Work()
     running: list[_Launch] = []
     builder = interpreter.InterpreterBuilder
-    subscript, patch_language = KernelInterface.__getitem__, interpreter._patch_lang
+    subscript = KernelInterface.__getitem__
     load, store, dot = builder.create_masked_load, builder.create_masked_store, builder.create_dot
 
     def watched_subscript(kernel: Any, grid: Any) -> Callable[..., None]:
@@ -101,15 +100,11 @@ def watch() -> Iterator[Work]:
         work.flops += 2 * a.data.size * b.data.shape[-1]
         return dot(self, a, b, *rest)
 
-    def patch_language_once(function: Any) -> Any:
-        # The interpreter patches Triton's language anew at every call of a helper, which is most of its time.
-        if function.__module__ in running[-1].patched_modules:
-            return None
-        running[-1].patched_modules.add(function.__module__)
-        return patch_language(function)
-
     with ExitStack() as stack:
         stack.enter_context(patch.object(KernelInterface, "__getitem__", watched_subscript))
-        stack.enter_context(patch.object(interpreter, "_patch_lang", patch_language_once))
-        stack.enter_context(patch.multiple(builder, create_masked_load=watched_load, create_masked_store=watched_store, create_dot=watched_dot))
+        stack.enter_context(
+            patch.multiple(
+                builder, create_masked_load=watched_load, create_masked_store=watched_store, create_dot=watched_dot
+            )
+        )
         yield work

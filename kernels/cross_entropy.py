@@ -25,9 +25,9 @@ def _load_logits(row: tl.tensor, cols: tl.tensor, n_classes: tl.tensor, n_padded
 
 @triton.jit
 def cross_entropy_rows(
-    losses: tl.tensor, logits: tl.tensor, targets: tl.tensor, row_scales: tl.tensor,
-    n_classes: tl.tensor, n_padded: tl.tensor, ignore_index: tl.tensor, BLOCK: tl.constexpr,
-) -> None:  # fmt: skip
+    losses: tl.tensor, logits: tl.tensor, targets: tl.tensor, row_scales: tl.tensor, n_classes: tl.tensor,
+    n_padded: tl.tensor, ignore_index: tl.tensor, BLOCK: tl.constexpr,
+) -> None:
     """With `row_scales`, overwrites the logits by scale × (softmax − one-hot)."""
     token = tl.program_id(0).to(tl.int64)
     row = logits + token * n_padded
@@ -56,34 +56,35 @@ def cross_entropy_rows(
 
 @triton.jit(do_not_specialize=["n_tokens", "accumulate"])
 def cross_entropy_weight_gradient(
-    d_weight: tl.tensor, d_logits: tl.tensor, d_logits_strides: tl.tuple, hidden: tl.tensor,
-    hidden_strides: tl.tuple, n_tokens: tl.tensor, n_classes: tl.tensor, n_padded: tl.tensor, width: tl.tensor,
-    accumulate: tl.tensor,
+    d_weight: tl.tensor, d_logits: tl.tensor, d_logits_strides: tl.tuple, hidden: tl.tensor, hidden_strides: tl.tuple,
+    n_tokens: tl.tensor, n_classes: tl.tensor, n_padded: tl.tensor, width: tl.tensor, accumulate: tl.tensor,
     ROWS: tl.constexpr, COLS: tl.constexpr, DEPTH: tl.constexpr, PRECISION: tl.constexpr,
-) -> None:  # fmt: skip
+) -> None:
     """d_weight (+)= d_logitsᵀ @ hidden: half-precision operands summed in float32 across the chunks."""
     row, col = tile_of_program(n_classes, width, ROWS, COLS)
     total, _ = products(
         Matrix(d_logits, d_logits_strides, None, None, n_tokens, n_padded),
         Matrix(hidden, hidden_strides, None, None, n_tokens, width),
         None, row, col, n_tokens, False, True, False, ROWS, COLS, DEPTH, PRECISION,
-    )  # fmt: skip
+    )
     target = Matrix(d_weight, (width, 1), None, None, n_classes, width)
     if accumulate != 0:
         total += load_tile(target, row, col, ROWS, COLS)
     store_tile(target, row, col, total)
 
 
-def _add_weight_gradient(d_weight: torch.Tensor, d_logits: torch.Tensor, hidden: torch.Tensor, accumulate: bool) -> None:
+def _add_weight_gradient(
+    d_weight: torch.Tensor, d_logits: torch.Tensor, hidden: torch.Tensor, accumulate: bool
+) -> None:
     n_classes, width = d_weight.shape
     flavour = configs.flavour_of(hidden.dtype)
     rows, cols, depth, warps, stages = configs.tiles_for(hidden.device, "cross_entropy_weight_gradient", flavour, 0)
     use_tma = len(hidden) > MIN_ROWS_FOR_TMA
     cross_entropy_weight_gradient[(configs.ceil_div(n_classes, rows) * configs.ceil_div(width, cols),)](
-        d_weight, *tile_source(d_logits, depth, rows, use_tma), *tile_source(hidden, depth, cols, use_tma),
-        len(hidden), n_classes, d_logits.shape[1], width, int(accumulate),
-        rows, cols, depth, configs.precision_of(hidden), **configs.options(warps, stages),
-    )  # fmt: skip
+        d_weight, *tile_source(d_logits, depth, rows, use_tma), *tile_source(hidden, depth, cols, use_tma), len(hidden),
+        n_classes, d_logits.shape[1], width, int(accumulate), rows, cols, depth, configs.precision_of(hidden),
+        **configs.options(warps, stages),
+    )
 
 
 def _aligned_spans(n_classes: int) -> list[slice]:
@@ -96,7 +97,7 @@ def linear_cross_entropy(
     losses: torch.Tensor, d_hidden: torch.Tensor | None, d_weight: torch.Tensor | None, d_bias: torch.Tensor | None,
     hidden: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None, targets: torch.Tensor,
     row_scales: torch.Tensor | None, ignore_index: int,
-) -> None:  # fmt: skip
+) -> None:
     """Fill `losses` and the gradients that are not None: those of the sum of `row_scales` × `losses`."""
     n_tokens, n_classes = len(hidden), len(weight)
     if d_bias is not None:
@@ -121,9 +122,9 @@ def linear_cross_entropy(
             else:
                 torch.addmm(bias[span], rows, weight[span].T, out=logits[:, span])
         cross_entropy_rows[(len(rows),)](
-            losses[chunk], logits, targets[chunk], None if row_scales is None else row_scales[chunk],
-            n_classes, n_padded, ignore_index, tiles.cols, **configs.options(tiles.warps),
-        )  # fmt: skip
+            losses[chunk], logits, targets[chunk], None if row_scales is None else row_scales[chunk], n_classes,
+            n_padded, ignore_index, tiles.cols, **configs.options(tiles.warps),
+        )
         if d_hidden is not None:
             for span in spans:
                 d_hidden[chunk].addmm_(logits[:, span], weight[span], beta=span.start > 0)

@@ -24,7 +24,7 @@ def dropout_of(seed: torch.Tensor | None, probability: float) -> Dropout | None:
 
 @triton.jit
 def kept(
-    dropout: Dropout, stream: tl.tensor, row: tl.tensor, col: tl.tensor, ROWS: tl.constexpr, COLS: tl.constexpr,
+    dropout: Dropout, stream: tl.tensor, row: tl.tensor, col: tl.tensor, ROWS: tl.constexpr, COLS: tl.constexpr
 ) -> tl.tensor:
     """Which elements of the tile at (row, col) of matrix number `stream` survive.
 

@@ -38,7 +38,9 @@ def _load(source: tl.tensor, spot: Spot, ROWS: tl.constexpr) -> tl.tensor:
 @triton.jit
 def _store(target: tl.tensor, spot: Spot, values: tl.tensor) -> None:
     if target is not None:
-        store_tile(Matrix(target, (spot.n_hidden, 1), None, None, spot.n_rows, spot.n_hidden), spot.row, spot.col, values)
+        store_tile(
+            Matrix(target, (spot.n_hidden, 1), None, None, spot.n_rows, spot.n_hidden), spot.row, spot.col, values
+        )
 
 
 @triton.jit
@@ -59,17 +61,17 @@ def _dropout_factor(dropout: Dropout, spot: Spot, ROWS: tl.constexpr) -> tl.tens
 @triton.jit(do_not_specialize=["n_rows"])
 def feed_forward_up(
     hidden: tl.tensor, saved_up: tl.tensor, saved_gate: tl.tensor, x: tl.tensor, x_strides: tl.tuple,
-    w_up: tl.tensor, w_up_strides: tl.tuple, w_gate: tl.tensor, w_gate_strides: tl.tuple,
-    b_up: tl.tensor, b_gate: tl.tensor, dropout: Dropout, n_rows: tl.tensor, n_hidden: tl.tensor, width: tl.tensor,
+    w_up: tl.tensor, w_up_strides: tl.tuple, w_gate: tl.tensor, w_gate_strides: tl.tuple, b_up: tl.tensor,
+    b_gate: tl.tensor, dropout: Dropout, n_rows: tl.tensor, n_hidden: tl.tensor, width: tl.tensor,
     ACTIVATION: tl.constexpr, ROWS: tl.constexpr, COLS: tl.constexpr, DEPTH: tl.constexpr, PRECISION: tl.constexpr,
-) -> None:  # fmt: skip
+) -> None:
     row, col = tile_of_program(n_rows, n_hidden, ROWS, COLS)
     ups, gates = products(
         Matrix(x, x_strides, None, None, n_rows, width),
         Matrix(w_up, w_up_strides, None, None, n_hidden, width),
         Matrix(w_gate, w_gate_strides, None, None, n_hidden, width),
         row, col, width, w_gate is not None, False, True, ROWS, COLS, DEPTH, PRECISION,
-    )  # fmt: skip
+    )
     up_strips, gate_strips = strips(ups, STRIP), strips(gates, STRIP)
     for INDEX in tl.static_range(COLS // STRIP):
         spot = Spot(row, col + INDEX * STRIP, n_rows, n_hidden)
@@ -95,18 +97,17 @@ def _store_gradient(target: tl.tensor, bias_partials: tl.tensor, spot: Spot, gra
 @triton.jit(do_not_specialize=["n_rows"])
 def feed_forward_backward(
     hidden: tl.tensor, d_up: tl.tensor, d_gate: tl.tensor, d_b_ups: tl.tensor, d_b_gates: tl.tensor,
-    d_out: tl.tensor, d_out_strides: tl.tuple, w_down: tl.tensor, w_down_strides: tl.tuple,
-    saved_up: tl.tensor, saved_gate: tl.tensor, dropout: Dropout, n_rows: tl.tensor, n_hidden: tl.tensor,
-    width: tl.tensor,
+    d_out: tl.tensor, d_out_strides: tl.tuple, w_down: tl.tensor, w_down_strides: tl.tuple, saved_up: tl.tensor,
+    saved_gate: tl.tensor, dropout: Dropout, n_rows: tl.tensor, n_hidden: tl.tensor, width: tl.tensor,
     ACTIVATION: tl.constexpr, ROWS: tl.constexpr, COLS: tl.constexpr, DEPTH: tl.constexpr, PRECISION: tl.constexpr,
-) -> None:  # fmt: skip
+) -> None:
     """Also rebuilds the hidden layer, which the down-projection's gradient needs, so that it is never kept."""
     row, col = tile_of_program(n_rows, n_hidden, ROWS, COLS)
     d_hiddens, _ = products(
         Matrix(d_out, d_out_strides, None, None, n_rows, width),
         Matrix(w_down, w_down_strides, None, None, width, n_hidden),
         None, row, col, 0 if d_up is None else width, False, False, False, ROWS, COLS, DEPTH, PRECISION,
-    )  # fmt: skip
+    )
     d_hidden_strips = strips(d_hiddens, STRIP)
     for INDEX in tl.static_range(COLS // STRIP):
         spot = Spot(row, col + INDEX * STRIP, n_rows, n_hidden)
@@ -134,7 +135,7 @@ def forward(
     hidden: torch.Tensor, saved_up: torch.Tensor | None, saved_gate: torch.Tensor | None, x: torch.Tensor,
     w_up: torch.Tensor, w_gate: torch.Tensor | None, b_up: torch.Tensor | None, b_gate: torch.Tensor | None,
     seed: torch.Tensor | None, dropout_p: float, activation: str,
-) -> None:  # fmt: skip
+) -> None:
     if hidden.numel() == 0:
         return
     n_rows, n_hidden = hidden.shape
@@ -142,18 +143,17 @@ def forward(
     use_tma = n_rows > MIN_ROWS_FOR_TMA
     feed_forward_up[(configs.ceil_div(n_rows, rows) * configs.ceil_div(n_hidden, cols),)](
         hidden, saved_up, saved_gate, *tile_source(x, rows, depth, use_tma), *tile_source(w_up, cols, depth, use_tma),
-        *((None, None) if w_gate is None else tile_source(w_gate, cols, depth, use_tma)),
-        b_up, b_gate, dropout_of(seed, dropout_p), n_rows, n_hidden, x.shape[1],
-        ACTIVATIONS[activation], rows, cols, depth, configs.precision_of(x), **configs.options(warps, stages),
-    )  # fmt: skip
+        *((None, None) if w_gate is None else tile_source(w_gate, cols, depth, use_tma)), b_up, b_gate,
+        dropout_of(seed, dropout_p), n_rows, n_hidden, x.shape[1], ACTIVATIONS[activation], rows, cols, depth,
+        configs.precision_of(x), **configs.options(warps, stages),
+    )
 
 
 def backward(
-    hidden: torch.Tensor | None, d_up: torch.Tensor | None, d_gate: torch.Tensor | None,
-    d_b_up: torch.Tensor | None, d_b_gate: torch.Tensor | None, d_out: torch.Tensor, w_down: torch.Tensor,
-    saved_up: torch.Tensor, saved_gate: torch.Tensor | None, seed: torch.Tensor | None, dropout_p: float,
-    activation: str,
-) -> None:  # fmt: skip
+    hidden: torch.Tensor | None, d_up: torch.Tensor | None, d_gate: torch.Tensor | None, d_b_up: torch.Tensor | None,
+    d_b_gate: torch.Tensor | None, d_out: torch.Tensor, w_down: torch.Tensor, saved_up: torch.Tensor,
+    saved_gate: torch.Tensor | None, seed: torch.Tensor | None, dropout_p: float, activation: str,
+) -> None:
     n_rows, n_hidden = saved_up.shape
     rows, cols, depth, warps, stages = _tiles_for("feed_forward_backward", d_out, saved_gate is not None)
     row_tiles = configs.ceil_div(n_rows, rows)
@@ -164,9 +164,9 @@ def backward(
     use_tma = n_rows > MIN_ROWS_FOR_TMA and d_up is not None
     if saved_up.numel() > 0:
         feed_forward_backward[(row_tiles * configs.ceil_div(n_hidden, cols),)](
-            hidden, d_up, d_gate, *partials,
-            *tile_source(d_out, rows, depth, use_tma), *tile_source(w_down, depth, cols, use_tma),
-            saved_up, saved_gate, dropout_of(seed, dropout_p), n_rows, n_hidden, d_out.shape[1],
-            ACTIVATIONS[activation], rows, cols, depth, configs.precision_of(d_out), **configs.options(warps, stages),
-        )  # fmt: skip
+            hidden, d_up, d_gate, *partials, *tile_source(d_out, rows, depth, use_tma),
+            *tile_source(w_down, depth, cols, use_tma), saved_up, saved_gate, dropout_of(seed, dropout_p), n_rows,
+            n_hidden, d_out.shape[1], ACTIVATIONS[activation], rows, cols, depth, configs.precision_of(d_out),
+            **configs.options(warps, stages),
+        )
     sum_partials(partials, (d_b_up, d_b_gate))

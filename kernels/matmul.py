@@ -33,9 +33,9 @@ def _operand(
 @triton.jit
 def products(
     a: Matrix, b: Matrix, second_b: Matrix, row: tl.tensor, col: tl.tensor, depth: tl.tensor,
-    BOTH: tl.constexpr, A_TRANSPOSED: tl.constexpr, B_TRANSPOSED: tl.constexpr,
-    ROWS: tl.constexpr, COLS: tl.constexpr, DEPTH: tl.constexpr, PRECISION: tl.constexpr,
-) -> tl.tuple:  # fmt: skip
+    BOTH: tl.constexpr, A_TRANSPOSED: tl.constexpr, B_TRANSPOSED: tl.constexpr, ROWS: tl.constexpr, COLS: tl.constexpr,
+    DEPTH: tl.constexpr, PRECISION: tl.constexpr,
+) -> tl.tuple:
     """The tiles at (row, col) of a @ b and, if BOTH, of a @ second_b, reading `a` once."""
     first = tl.zeros([ROWS, COLS], tl.float32)
     second = tl.zeros([ROWS, COLS], tl.float32)

@@ -13,9 +13,9 @@ from .tiles import Matrix, load_tile, narrow, store_tile
 
 @triton.jit
 def _load_rows(
-    source: tl.tensor, strides: tl.tuple, row: tl.tensor, n_rows: tl.tensor,
-    ROWS: tl.constexpr, WIDTH: tl.constexpr, BLOCK: tl.constexpr,
-) -> tl.tensor:  # fmt: skip
+    source: tl.tensor, strides: tl.tuple, row: tl.tensor, n_rows: tl.tensor, ROWS: tl.constexpr, WIDTH: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> tl.tensor:
     return load_tile(Matrix(source, strides, None, None, n_rows, WIDTH), row, 0, ROWS, BLOCK).to(tl.float32)
 
 
@@ -31,11 +31,11 @@ def _centre(x: tl.tensor, mean: tl.tensor, WIDTH: tl.constexpr) -> tl.tensor:
 
 @triton.jit(do_not_specialize=["n_rows"])
 def norm_forward(
-    out: tl.tensor, summed: tl.tensor, stats: tl.tensor,
-    x: tl.tensor, x_strides: tl.tuple, residual: tl.tensor, residual_strides: tl.tuple,
-    weight: tl.tensor, bias: tl.tensor, n_rows: tl.tensor, eps: tl.tensor,
+    out: tl.tensor, summed: tl.tensor, stats: tl.tensor, x: tl.tensor, x_strides: tl.tuple,
+    residual: tl.tensor, residual_strides: tl.tuple, weight: tl.tensor, bias: tl.tensor, n_rows: tl.tensor,
+    eps: tl.tensor,
     CENTRED: tl.constexpr, ROWS: tl.constexpr, WIDTH: tl.constexpr, BLOCK: tl.constexpr,
-) -> None:  # fmt: skip
+) -> None:
     """`stats` is float32 [rows, 2]: the inverse deviation and, if CENTRED, the mean."""
     row = tl.program_id(0).to(tl.int64) * ROWS
     rows = row + tl.arange(0, ROWS)[:, None]
@@ -69,7 +69,7 @@ def norm_backward(
     d_out: tl.tensor, d_out_strides: tl.tuple, d_summed: tl.tensor, d_summed_strides: tl.tuple,
     x: tl.tensor, x_strides: tl.tuple, weight: tl.tensor, stats: tl.tensor, n_rows: tl.tensor,
     CENTRED: tl.constexpr, ROWS: tl.constexpr, WIDTH: tl.constexpr, BLOCK: tl.constexpr, STAGES: tl.constexpr,
-) -> None:  # fmt: skip
+) -> None:
     """Programs stride over the rows. Each leaves a row of float32 partial sums in `d_weights` and `d_biases`."""
     program, n_programs = tl.program_id(0), tl.num_programs(0)
     gain = 1.0
@@ -126,23 +126,23 @@ def _tiling(kernel: str, x: torch.Tensor) -> tuple[configs.Tiles, int, int]:
 def forward(
     out: torch.Tensor, summed: torch.Tensor | None, stats: torch.Tensor | None, x: torch.Tensor,
     residual: torch.Tensor | None, weight: torch.Tensor | None, bias: torch.Tensor | None, eps: float, centred: bool,
-) -> None:  # fmt: skip
+) -> None:
     if x.numel() == 0:
         return
     width = x.shape[-1]
     n_rows = x.numel() // width
     tiles, rows, block = _tiling("norm_forward", x)
     norm_forward[(configs.ceil_div(n_rows, rows),)](
-        out, summed, stats, *_rows_of(x), *_rows_of(residual), weight, bias, n_rows, eps,
-        centred, rows, width, block, **configs.options(tiles.warps),
-    )  # fmt: skip
+        out, summed, stats, *_rows_of(x), *_rows_of(residual), weight, bias, n_rows, eps, centred, rows, width, block,
+        **configs.options(tiles.warps),
+    )
 
 
 def backward(
     dx: torch.Tensor | None, d_residual: torch.Tensor | None, d_weight: torch.Tensor | None,
     d_bias: torch.Tensor | None, d_out: torch.Tensor, d_summed: torch.Tensor | None, x: torch.Tensor,
     weight: torch.Tensor | None, stats: torch.Tensor, centred: bool,
-) -> None:  # fmt: skip
+) -> None:
     """`x` is what was normalised. `d_residual` is a second copy of `dx`, for a residual of another dtype."""
     n_rows, width = len(stats), x.shape[-1]
     tiles, rows, block = _tiling("norm_backward", x)
@@ -152,5 +152,5 @@ def backward(
         norm_backward[(n_programs,)](
             dx, d_residual, *partials, *_rows_of(d_out), *_rows_of(d_summed), *_rows_of(x), weight, stats, n_rows,
             centred, rows, width, block, tiles.stages, **configs.options(tiles.warps),
-        )  # fmt: skip
+        )
     sum_partials(partials, (d_weight, d_bias))

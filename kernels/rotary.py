@@ -12,10 +12,10 @@ ELEMENTS_PER_PROGRAM = 2048
 
 @triton.jit(do_not_specialize=["n_tokens"])
 def rotary(
-    out: tl.tensor, out_strides: tl.tuple, x: tl.tensor, x_strides: tl.tuple,
-    turns: tl.tensor, turns_strides: tl.tuple, n_tokens: tl.tensor, n_heads: tl.tensor, n_rotated: tl.tensor,
+    out: tl.tensor, out_strides: tl.tuple, x: tl.tensor, x_strides: tl.tuple, turns: tl.tensor, turns_strides: tl.tuple,
+    n_tokens: tl.tensor, n_heads: tl.tensor, n_rotated: tl.tensor,
     INVERSE: tl.constexpr, HEADS: tl.constexpr, HALF: tl.constexpr, BLOCK: tl.constexpr,
-) -> None:  # fmt: skip
+) -> None:
     """A program takes HEADS heads of one token. Heads from `n_rotated` on, the values, pass through."""
     batch, token = tl.program_id(0) // n_tokens, tl.program_id(0) % n_tokens
     head = tl.program_id(1) * HEADS
@@ -27,8 +27,13 @@ def rotary(
 
     low = load_tile(Matrix(x, x_strides, batch, token, n_heads, HALF), head, 0, HEADS, BLOCK).to(tl.float32)
     high = load_tile(Matrix(x, x_strides, batch, token, n_heads, 2 * HALF), head, HALF, HEADS, BLOCK).to(tl.float32)
-    store_tile(Matrix(out, out_strides, batch, token, n_heads, HALF), head, 0, tl.where(rotates, low * cos - high * sin, low))
-    store_tile(Matrix(out, out_strides, batch, token, n_heads, 2 * HALF), head, HALF, tl.where(rotates, high * cos + low * sin, high))
+    store_tile(
+        Matrix(out, out_strides, batch, token, n_heads, HALF), head, 0, tl.where(rotates, low * cos - high * sin, low)
+    )
+    store_tile(
+        Matrix(out, out_strides, batch, token, n_heads, 2 * HALF),
+        head, HALF, tl.where(rotates, high * cos + low * sin, high),
+    )
 
 
 def rotate(out: torch.Tensor, x: torch.Tensor, turns: torch.Tensor, n_rotated: int, inverse: bool) -> None:
@@ -39,6 +44,6 @@ def rotate(out: torch.Tensor, x: torch.Tensor, turns: torch.Tensor, n_rotated: i
     heads = max(1, min(next_power_of_2(n_heads), ELEMENTS_PER_PROGRAM // (2 * block)))
     turns = turns.expand(n_batch, -1, -1, -1)
     rotary[(n_batch * n_tokens, ceil_div(n_heads, heads))](
-        out, out.stride(), x, x.stride(), turns, turns.stride(), n_tokens, n_heads, n_rotated,
-        inverse, heads, size // 2, block, **options(),
-    )  # fmt: skip
+        out, out.stride(), x, x.stride(), turns, turns.stride(), n_tokens, n_heads, n_rotated, inverse, heads,
+        size // 2, block, **options(),
+    )

@@ -60,7 +60,7 @@ def addresses(matrix: Matrix, rows: tl.tensor, cols: tl.tensor) -> tl.tensor:
 def load_tile(
     matrix: Matrix, row: tl.tensor, col: tl.tensor, ROWS: tl.constexpr, COLS: tl.constexpr,
     MAY_OVERHANG: tl.constexpr = True,
-) -> tl.tensor:  # fmt: skip
+) -> tl.tensor:
     """The tile at (row, col), zero outside the matrix. Rows are checked only if they MAY_OVERHANG."""
     if matrix.strides is not None:
         rows = row + tl.arange(0, ROWS)[:, None]
@@ -96,8 +96,12 @@ def narrow(values: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
 
 @triton.jit
 def dot(a: tl.tensor, b: tl.tensor, total: tl.tensor, PRECISION: tl.constexpr) -> tl.tensor:
-    """total + a @ b in float32; `total` may be None. The interpreter cannot multiply bfloat16."""
-    if INTERPRETING:
+    """total + a @ b in float32; `total` may be None."""
+    if INTERPRETING and a.dtype.is_fp32():
+        # On a GPU, q·kᵀ and k·qᵀ agree to the bit, which the passes rely on. In NumPy's float32 they do not.
+        product = tl.dot(a.to(tl.float64), b.to(tl.float64), out_dtype=tl.float64).to(tl.float32)
+        return product if total is None else total + product
+    elif INTERPRETING:  # it cannot multiply bfloat16
         return tl.dot(a.to(tl.float32), b.to(tl.float32), total, input_precision=PRECISION)
     else:
         return tl.dot(a, b, total, input_precision=PRECISION)

@@ -1,5 +1,8 @@
 import os
 
+if "PYTEST_XDIST_WORKER" in os.environ:
+    os.environ["OMP_NUM_THREADS"] = "1"  # the workers already fill the cores
+
 import pytest
 import torch
 from hypothesis import HealthCheck, settings
@@ -12,10 +15,11 @@ INTERPRETING = os.environ.get("TRITON_INTERPRET") == "1"
 import tritonformer  # noqa: E402
 from benchmarks.work import watch  # noqa: E402
 
-settings.register_profile("seeded", derandomize=True, database=None, deadline=None, suppress_health_check=list(HealthCheck))
+settings.register_profile(
+    "seeded", derandomize=True, database=None, deadline=None, suppress_health_check=list(HealthCheck)
+)
 settings.load_profile("seeded")
-if "PYTEST_XDIST_WORKER" in os.environ:
-    torch.set_num_threads(1)
+pytest.register_assert_rewrite("tests.support")
 
 
 def pytest_runtest_setup(item):

@@ -42,7 +42,9 @@ def assert_accurate(op, twin, inputs, options=None, term_sizes=None, **rule):
 
 
 def assert_attention(inputs, exact_dtype=torch.float64, **options):
-    assert_accurate(tritonformer.attention, reference.attention, inputs, options, accuracy.attention_terms, exact_dtype=exact_dtype)
+    assert_accurate(
+        tritonformer.attention, reference.attention, inputs, options, accuracy.attention_terms, exact_dtype=exact_dtype
+    )
 
 
 def environment_without_interpreter():

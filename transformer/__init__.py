@@ -1,6 +1,43 @@
-from . import reference
+"""Fused Triton kernels for attention, norms, feed-forward networks and the loss, and transformers built on them.
+
+Importing this package does not import Triton, so a program can still set TRITON_INTERPRET afterwards.
+"""
+
+from . import huggingface, reference
+from .checkpoints.files import CheckpointError
+from .checkpoints.loading import load, load_tokenizer
+from .dropin.multihead import MultiheadAttention
+from .dropin.sdpa import scaled_dot_product_attention
+from .dropin.swap import swap
+from .nn.config import Config, RotaryScaling
+from .nn.norm import LayerNorm, RMSNorm
+from .nn.stacks import Decoder, Encoder, EncoderDecoder
 from .ops.attention import attention
 from .ops.backends import backend
 from .ops.cross_entropy import linear_cross_entropy
 from .ops.feed_forward import feed_forward
 from .ops.norm import layer_norm, rms_norm
+
+__all__ = [
+    "CheckpointError",
+    "Config",
+    "Decoder",
+    "Encoder",
+    "EncoderDecoder",
+    "LayerNorm",
+    "MultiheadAttention",
+    "RMSNorm",
+    "RotaryScaling",
+    "attention",
+    "backend",
+    "feed_forward",
+    "huggingface",
+    "layer_norm",
+    "linear_cross_entropy",
+    "load",
+    "load_tokenizer",
+    "reference",
+    "rms_norm",
+    "scaled_dot_product_attention",
+    "swap",
+]

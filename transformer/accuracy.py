@@ -6,7 +6,7 @@ value or, where terms cancel, the largest term. Infinities must match exactly.
 """
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -43,10 +43,12 @@ def judge(result: Tensor, exact: Tensor, naive: Tensor, dtype: torch.dtype, term
     return Verdict(_largest(error), (8 if dtype is torch.float32 else 2) * slack)
 
 
-def _run(op: Callable[..., Any], inputs: Tensors, options: dict[str, Any], upstream: list[Tensor]) -> Tensors:
+def _run(
+    op: Callable[..., Any], inputs: Tensors, frozen: Collection[str], options: dict[str, Any], upstream: list[Tensor]
+) -> Tensors:
     """The outputs and every input's gradient. The first run draws `upstream`, and the others reuse it."""
-    leaves = {name: tensor.detach().requires_grad_() for name, tensor in inputs.items()}
-    outputs = op(**leaves, **options)
+    leaves = {name: tensor.detach().requires_grad_() for name, tensor in inputs.items() if name not in frozen}
+    outputs = op(**inputs | leaves, **options)
     outputs = (outputs,) if isinstance(outputs, Tensor) else outputs
     if not upstream:
         upstream += [torch.randn_like(output) for output in outputs]
@@ -57,18 +59,25 @@ def _run(op: Callable[..., Any], inputs: Tensors, options: dict[str, Any], upstr
 
 
 def compare(
-    op: Callable[..., Any], twin: Callable[..., Any], inputs: Tensors, options: dict[str, Any] | None = None,
-    term_sizes: TermSizes | None = None, exact_dtype: torch.dtype = torch.float64,
+    op: Callable[..., Any],
+    twin: Callable[..., Any],
+    inputs: Tensors,
+    options: dict[str, Any] | None = None,
+    term_sizes: TermSizes | None = None,
+    exact_dtype: torch.dtype = torch.float64,
+    frozen: Collection[str] = (),
 ) -> dict[str, Verdict]:
-    """Judge `op` against `twin` in each output and in the gradient of each of `inputs`."""
+    """Judge `op` against `twin` in each output and in the gradient of each of `inputs` that is not `frozen`."""
     options = options or {}
     dtype = max((tensor.dtype for tensor in inputs.values()), key=lambda dtype: torch.finfo(dtype).eps)
     widened = {name: tensor.to(exact_dtype) for name, tensor in inputs.items()}
     upstream: list[Tensor] = []
-    results = _run(op, inputs, options, upstream)
-    naive, exact = _run(twin, inputs, options, upstream), _run(twin, widened, options, upstream)
+    results = _run(op, inputs, frozen, options, upstream)
+    naive, exact = (_run(twin, inputs, frozen, options, upstream), _run(twin, widened, frozen, options, upstream))
     sizes = term_sizes(widened | options, [gradient.to(exact_dtype) for gradient in upstream]) if term_sizes else {}
-    return {name: judge(result, exact[name], naive[name], dtype, sizes.get(name, 0.0)) for name, result in results.items()}
+    return {
+        name: judge(result, exact[name], naive[name], dtype, sizes.get(name, 0.0)) for name, result in results.items()
+    }
 
 
 def attention_terms(arguments: dict[str, Any], upstream: Sequence[Tensor]) -> dict[str, float]:
@@ -76,7 +85,12 @@ def attention_terms(arguments: dict[str, Any], upstream: Sequence[Tensor]) -> di
     q, k, v = (arguments[name].nan_to_num() for name in "qkv")
     scale = reference.default_scale(q) if arguments.get("scale") is None else abs(arguments["scale"])
     term = _largest(upstream[0].unflatten(1, (v.shape[1], -1)) @ v[:, :, None].mT) if q.numel() else 0.0
-    return {"d_q": scale * term * _largest(k), "d_k": scale * term * _largest(q), "d_bias": term, "d_relative_bias": term}
+    return {
+        "d_q": scale * term * _largest(k),
+        "d_k": scale * term * _largest(q),
+        "d_bias": term,
+        "d_relative_bias": term,
+    }
 
 
 def norm_terms(arguments: dict[str, Any], upstream: Sequence[Tensor]) -> dict[str, float]:

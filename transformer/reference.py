@@ -55,14 +55,25 @@ def _for_each_query_head(cached: Tensor, n_heads: int, cache_lengths: Tensor | N
 
 
 def attention_scores(
-    q: Tensor, k: Tensor, *, causal: bool = False, mask: Tensor | None = None, bias: Tensor | None = None,
-    relative_bias: Tensor | None = None, window: Window | None = None, segment_ids: SegmentIds | None = None,
-    cache_lengths: Tensor | None = None, scale: float | None = None, softcap: float | None = None,
+    q: Tensor,
+    k: Tensor,
+    *,
+    causal: bool = False,
+    mask: Tensor | None = None,
+    bias: Tensor | None = None,
+    relative_bias: Tensor | None = None,
+    window: Window | None = None,
+    segment_ids: SegmentIds | None = None,
+    cache_lengths: Tensor | None = None,
+    scale: float | None = None,
+    softcap: float | None = None,
 ) -> Tensor:
     """[B, H, L, S], with −inf wherever a key is hidden."""
     n_queries, n_slots = q.shape[2], k.shape[2]
     k = _for_each_query_head(k, q.shape[1], cache_lengths)
-    scores = _widened((q * (default_scale(q) if scale is None else scale)) @ k.mT)
+    scale = default_scale(q) if scale is None else scale
+    # An unscaled product would overflow float16 early.
+    scores = _widened((q * scale) @ k.mT) if q.dtype is torch.float16 else _widened(q @ k.mT) * scale
     keys = torch.arange(n_slots, device=q.device)
     offsets = keys - query_positions(n_queries, n_slots, cache_lengths, q.device)[:, None, :, None]
 
@@ -105,23 +116,48 @@ def _log_sum_exp(scores: Tensor) -> Tensor:
 
 
 def attention(
-    q: Tensor, k: Tensor, v: Tensor, *, causal: bool = False, mask: Tensor | None = None,
-    bias: Tensor | None = None, relative_bias: Tensor | None = None, window: Window | None = None,
-    segment_ids: SegmentIds | None = None, cache_lengths: Tensor | None = None, scale: float | None = None,
-    softcap: float | None = None, dropout_p: float = 0.0, return_lse: bool = False,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    *,
+    causal: bool = False,
+    mask: Tensor | None = None,
+    bias: Tensor | None = None,
+    relative_bias: Tensor | None = None,
+    window: Window | None = None,
+    segment_ids: SegmentIds | None = None,
+    cache_lengths: Tensor | None = None,
+    scale: float | None = None,
+    softcap: float | None = None,
+    dropout_p: float = 0.0,
+    return_lse: bool = False,
 ) -> Tensor | tuple[Tensor, Tensor]:
     scores = attention_scores(
-        q, k, causal=causal, mask=mask, bias=bias, relative_bias=relative_bias, window=window,
-        segment_ids=segment_ids, cache_lengths=cache_lengths, scale=scale, softcap=softcap,
-    )  # fmt: skip
+        q,
+        k,
+        causal=causal,
+        mask=mask,
+        bias=bias,
+        relative_bias=relative_bias,
+        window=window,
+        segment_ids=segment_ids,
+        cache_lengths=cache_lengths,
+        scale=scale,
+        softcap=softcap,
+    )
     weights = F.dropout(attention_weights(scores), dropout_p)
     out = weights.to(v.dtype) @ _for_each_query_head(v, q.shape[1], cache_lengths)
     return (out, _log_sum_exp(scores)) if return_lse else out
 
 
 def _norm(
-    x: Tensor, weight: Tensor | None, bias: Tensor | None, eps: float, residual: Tensor | None,
-    out_dtype: torch.dtype | None, centred: bool,
+    x: Tensor,
+    weight: Tensor | None,
+    bias: Tensor | None,
+    eps: float,
+    residual: Tensor | None,
+    out_dtype: torch.dtype | None,
+    centred: bool,
 ) -> Tensor | tuple[Tensor, Tensor]:
     summed = x if residual is None else x + residual
     out = _widened(summed)
@@ -137,22 +173,39 @@ def _norm(
 
 
 def layer_norm(
-    x: Tensor, weight: Tensor | None = None, bias: Tensor | None = None, *, eps: float = 1e-5,
-    residual: Tensor | None = None, out_dtype: torch.dtype | None = None,
+    x: Tensor,
+    weight: Tensor | None = None,
+    bias: Tensor | None = None,
+    *,
+    eps: float = 1e-5,
+    residual: Tensor | None = None,
+    out_dtype: torch.dtype | None = None,
 ) -> Tensor | tuple[Tensor, Tensor]:
     return _norm(x, weight, bias, eps, residual, out_dtype, centred=True)
 
 
 def rms_norm(
-    x: Tensor, weight: Tensor | None = None, *, eps: float = 1e-6, residual: Tensor | None = None,
+    x: Tensor,
+    weight: Tensor | None = None,
+    *,
+    eps: float = 1e-6,
+    residual: Tensor | None = None,
     out_dtype: torch.dtype | None = None,
 ) -> Tensor | tuple[Tensor, Tensor]:
     return _norm(x, weight, None, eps, residual, out_dtype, centred=False)
 
 
 def feed_forward(
-    x: Tensor, w_up: Tensor, w_down: Tensor, b_up: Tensor | None = None, b_down: Tensor | None = None, *,
-    activation: str = "gelu", w_gate: Tensor | None = None, b_gate: Tensor | None = None, dropout_p: float = 0.0,
+    x: Tensor,
+    w_up: Tensor,
+    w_down: Tensor,
+    b_up: Tensor | None = None,
+    b_down: Tensor | None = None,
+    *,
+    activation: str = "gelu",
+    w_gate: Tensor | None = None,
+    b_gate: Tensor | None = None,
+    dropout_p: float = 0.0,
 ) -> Tensor:
     activate, up = ACTIVATIONS[activation], F.linear(x, w_up, b_up)
     hidden = activate(up) if w_gate is None else activate(F.linear(x, w_gate, b_gate)) * up
@@ -160,7 +213,12 @@ def feed_forward(
 
 
 def linear_cross_entropy(
-    hidden: Tensor, weight: Tensor, target: Tensor, *, bias: Tensor | None = None, ignore_index: int = -100,
+    hidden: Tensor,
+    weight: Tensor,
+    target: Tensor,
+    *,
+    bias: Tensor | None = None,
+    ignore_index: int = -100,
     reduction: str = "mean",
 ) -> Tensor:
     logits = _widened(F.linear(hidden, weight, bias)).reshape(target.numel(), len(weight))

@@ -15,7 +15,16 @@ from .cells import Cells, sort_cells
 from .masking import key_band, query_band
 from .plan import KEYS, QUERIES, line_of_program, lines_of, locate, make_plan, needs_plan
 from .rules import (
-    Options, Rules, Scope, attention_tiles, head_block, launch_constants, head_index, is_long, keys_in_use, rules_of,
+    Options,
+    Rules,
+    Scope,
+    attention_tiles,
+    head_block,
+    head_index,
+    is_long,
+    keys_in_use,
+    launch_constants,
+    rules_of,
 )
 from .scores import Tile, boosted, drop, score_gradient, scores_of, survivors
 from .softmax import load_deltas, load_stats, row_values, weights_of
@@ -25,12 +34,12 @@ from .walk import FULL, Plan, Walk, advance, count_steps, peek
 @triton.jit(do_not_specialize=["n_queries", "n_slots"])
 def attention_dq(
     dq: tl.tensor, dq_strides: tl.tuple, deltas: tl.tensor, d_lse: tl.tensor, stats: tl.tensor,
-    out: tl.tensor, out_strides: tl.tuple, d_out: tl.tensor, d_out_strides: tl.tuple,
-    q: tl.tensor, q_strides: tl.tuple, k: tl.tensor, k_strides: tl.tuple, v: tl.tensor, v_strides: tl.tuple,
-    rules: Rules, plan: Plan, n_heads: tl.tensor, group: tl.tensor, n_queries: tl.tensor, n_slots: tl.tensor,
-    BLOCK_Q: tl.constexpr, BLOCK_K: tl.constexpr,
-    DIM: tl.constexpr, V_DIM: tl.constexpr, BLOCK_D: tl.constexpr, BLOCK_V: tl.constexpr, PRECISION: tl.constexpr,
-) -> None:  # fmt: skip
+    out: tl.tensor, out_strides: tl.tuple, d_out: tl.tensor, d_out_strides: tl.tuple, q: tl.tensor, q_strides: tl.tuple,
+    k: tl.tensor, k_strides: tl.tuple, v: tl.tensor, v_strides: tl.tuple, rules: Rules, plan: Plan, n_heads: tl.tensor,
+    group: tl.tensor, n_queries: tl.tensor, n_slots: tl.tensor,
+    BLOCK_Q: tl.constexpr, BLOCK_K: tl.constexpr, DIM: tl.constexpr, V_DIM: tl.constexpr, BLOCK_D: tl.constexpr,
+    BLOCK_V: tl.constexpr, PRECISION: tl.constexpr,
+) -> None:
     """Writes `deltas`, which the later passes need, and then dQ if it is wanted."""
     n_lines = tl.cdiv(n_queries, BLOCK_Q)
     batch, head, line = line_of_program(n_heads, n_lines)
@@ -77,12 +86,12 @@ def attention_dq(
 @triton.jit(do_not_specialize=["n_queries", "n_slots"])
 def attention_dkdv(
     dk: tl.tensor, dk_strides: tl.tuple, dv: tl.tensor, dv_strides: tl.tuple, deltas: tl.tensor, stats: tl.tensor,
-    d_out: tl.tensor, d_out_strides: tl.tuple,
-    q: tl.tensor, q_strides: tl.tuple, k: tl.tensor, k_strides: tl.tuple, v: tl.tensor, v_strides: tl.tuple,
-    rules: Rules, plan: Plan, n_heads: tl.tensor, GROUP: tl.constexpr, n_queries: tl.tensor, n_slots: tl.tensor,
-    BLOCK_Q: tl.constexpr, BLOCK_K: tl.constexpr,
-    DIM: tl.constexpr, V_DIM: tl.constexpr, BLOCK_D: tl.constexpr, BLOCK_V: tl.constexpr, PRECISION: tl.constexpr,
-) -> None:  # fmt: skip
+    d_out: tl.tensor, d_out_strides: tl.tuple, q: tl.tensor, q_strides: tl.tuple, k: tl.tensor, k_strides: tl.tuple,
+    v: tl.tensor, v_strides: tl.tuple, rules: Rules, plan: Plan, n_heads: tl.tensor, GROUP: tl.constexpr,
+    n_queries: tl.tensor, n_slots: tl.tensor,
+    BLOCK_Q: tl.constexpr, BLOCK_K: tl.constexpr, DIM: tl.constexpr, V_DIM: tl.constexpr, BLOCK_D: tl.constexpr,
+    BLOCK_V: tl.constexpr, PRECISION: tl.constexpr,
+) -> None:
     """Works on transposed tiles, so that weights and their gradient enter the next product from registers."""
     batch, kv_head, line = line_of_program(n_heads // GROUP, tl.cdiv(n_slots, BLOCK_K))
     key = line * BLOCK_K
@@ -140,11 +149,10 @@ def _with_strides(tensor: torch.Tensor | None) -> tuple[torch.Tensor | None, tup
 
 
 def backward(
-    dq: torch.Tensor | None, dk: torch.Tensor | None, dv: torch.Tensor | None,
-    d_bias: torch.Tensor | None, d_relative_bias: torch.Tensor | None,
-    d_out: torch.Tensor, d_lse: torch.Tensor | None, out: torch.Tensor, stats: torch.Tensor,
-    q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, *options: Any,
-) -> None:  # fmt: skip
+    dq: torch.Tensor | None, dk: torch.Tensor | None, dv: torch.Tensor | None, d_bias: torch.Tensor | None,
+    d_relative_bias: torch.Tensor | None, d_out: torch.Tensor, d_lse: torch.Tensor | None, out: torch.Tensor,
+    stats: torch.Tensor, q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, *options: Any,
+) -> None:
     """Fill whichever of the five gradients are not None."""
     n_batch, n_heads, n_queries, _ = q.shape
     _, n_kv_heads, n_slots, _ = k.shape
@@ -169,22 +177,21 @@ def backward(
         plan = make_plan(KEYS, lines, q, k, tiles, rules, cells, stats) if planned and dq is not None else None
         use_tma = long and dq is not None and rules.cache_lengths is None
         attention_dq[(n_batch * n_heads * lines.count,)](
-            *_with_strides(dq), deltas, None if d_lse is None else d_lse.contiguous(), stats,
-            out, out.stride(), d_out, d_out.stride(), q, q.stride(),
-            *tile_source(k, tiles.cols, head_block(k), use_tma), *tile_source(v, tiles.cols, head_block(v), use_tma),
-            rules, plan, *sizes, tiles.rows, tiles.cols, **launch_constants(q, v, tiles),
-        )  # fmt: skip
+            *_with_strides(dq), deltas, None if d_lse is None else d_lse.contiguous(), stats, out, out.stride(),
+            d_out, d_out.stride(), q, q.stride(), *tile_source(k, tiles.cols, head_block(k), use_tma),
+            *tile_source(v, tiles.cols, head_block(v), use_tma), rules, plan, *sizes, tiles.rows, tiles.cols,
+            **launch_constants(q, v, tiles),
+        )
 
     if dk is not None or dv is not None:
         tiles = attention_tiles("attention_dkdv", q, v, rules)
         lines = lines_of(QUERIES, q, k, tiles, owner=k)
         plan = make_plan(QUERIES, lines, q, k, tiles, rules, cells, stats) if planned else None
         attention_dkdv[(n_batch * n_kv_heads * lines.count,)](
-            *_with_strides(dk), *_with_strides(dv), deltas, stats,
-            *tile_source(d_out, tiles.rows, head_block(v), long), *tile_source(q, tiles.rows, head_block(q), long),
-            k, k.stride(), v, v.stride(),
-            rules, plan, *sizes, tiles.rows, tiles.cols, **launch_constants(q, v, tiles),
-        )  # fmt: skip
+            *_with_strides(dk), *_with_strides(dv), deltas, stats, *tile_source(d_out, tiles.rows, head_block(v), long),
+            *tile_source(q, tiles.rows, head_block(q), long), k, k.stride(), v, v.stride(), rules, plan, *sizes,
+            tiles.rows, tiles.cols, **launch_constants(q, v, tiles),
+        )
 
     inputs = Inputs(deltas, stats, d_out, q, k, v, rules, cells)
     if d_bias is not None:

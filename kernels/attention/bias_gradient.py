@@ -10,10 +10,10 @@ import torch
 import triton
 import triton.language as tl
 
-from ..tiles import Matrix, dot, load_tile, store_tile, tile_source
+from ..tiles import Matrix, addresses, dot, load_tile, store_tile, tile_source
 from .cells import Cells
 from .plan import DIAGONAL, HEADS, KEYS, QUERIES, line_of_program, lines_of, locate, make_plan
-from .rules import Rules, Scope, attention_tiles, head_block, launch_constants, is_long, keys_in_use
+from .rules import Rules, Scope, attention_tiles, head_block, is_long, keys_in_use, launch_constants
 from .scores import Tile, relative_index, score_gradient, scores_of, survivors
 from .softmax import load_deltas, load_stats, weights_of
 from .walk import FULL, Plan, Walk, advance, count_steps, peek
@@ -43,23 +43,22 @@ def _store_diagonal_sums(
     cols = tl.arange(0, BLOCK_K)
     unwrapped = tl.arange(0, BLOCK_Q)[:, None] + cols[None, :]
     rotated = tl.gather(total, unwrapped % BLOCK_K, 1)
-    head = sums + scope.batch.to(tl.int64) * strides[0] + scope.head.to(tl.int64) * strides[1]
+    rows = Matrix(sums, strides, scope.batch, scope.head, None, None)
     for WRAPS in tl.static_range(BLOCK_Q // BLOCK_K + 1):
         index, inside = relative_index(scope, query, key + cols - WRAPS * BLOCK_K)
         diagonals = tl.sum(tl.where(unwrapped // BLOCK_K == WRAPS, rotated, 0.0), 0)
-        tl.store(head + WRAPS * strides[2] + index, diagonals, inside)
+        tl.store(addresses(rows, WRAPS, index), diagonals, inside)
 
 
 @triton.jit(do_not_specialize=["plane_heads", "n_lines", "n_queries", "n_slots"])
 def attention_bias_gradient(
     sums: tl.tensor, sums_strides: tl.tuple, deltas: tl.tensor, stats: tl.tensor,
-    d_out: tl.tensor, d_out_strides: tl.tuple,
-    q: tl.tensor, q_strides: tl.tuple, k: tl.tensor, k_strides: tl.tuple, v: tl.tensor, v_strides: tl.tuple,
-    rules: Rules, plan: Plan, plane_heads: tl.tensor, n_lines: tl.tensor, sharing: tl.tensor,
-    n_heads: tl.tensor, group: tl.tensor, n_queries: tl.tensor, n_slots: tl.tensor,
-    ALONG: tl.constexpr, BLOCK_Q: tl.constexpr, BLOCK_K: tl.constexpr,
-    DIM: tl.constexpr, V_DIM: tl.constexpr, BLOCK_D: tl.constexpr, BLOCK_V: tl.constexpr, PRECISION: tl.constexpr,
-) -> None:  # fmt: skip
+    d_out: tl.tensor, d_out_strides: tl.tuple, q: tl.tensor, q_strides: tl.tuple, k: tl.tensor, k_strides: tl.tuple,
+    v: tl.tensor, v_strides: tl.tuple, rules: Rules, plan: Plan, plane_heads: tl.tensor, n_lines: tl.tensor,
+    sharing: tl.tensor, n_heads: tl.tensor, group: tl.tensor, n_queries: tl.tensor, n_slots: tl.tensor,
+    ALONG: tl.constexpr, BLOCK_Q: tl.constexpr, BLOCK_K: tl.constexpr, DIM: tl.constexpr, V_DIM: tl.constexpr,
+    BLOCK_D: tl.constexpr, BLOCK_V: tl.constexpr, PRECISION: tl.constexpr,
+) -> None:
     own_batch, own_head, line = line_of_program(plane_heads, n_lines)
     plane = Scope(own_batch, own_head, n_heads, n_queries, keys_in_use(rules, own_batch, n_slots), n_slots)
     walk = Walk(plan, plane, line, None)
@@ -77,7 +76,9 @@ def attention_bias_gradient(
                 tile = Tile(query, key, queries[:, None], key + tl.arange(0, BLOCK_K)[None, :])
 
                 q_rows = load_tile(Matrix(q, q_strides, batch, head, n_queries, DIM), query, 0, BLOCK_Q, BLOCK_D)
-                d_rows = load_tile(Matrix(d_out, d_out_strides, batch, head, n_queries, V_DIM), query, 0, BLOCK_Q, BLOCK_V)
+                d_rows = load_tile(
+                    Matrix(d_out, d_out_strides, batch, head, n_queries, V_DIM), query, 0, BLOCK_Q, BLOCK_V
+                )
                 keys = load_tile(Matrix(k, k_strides, batch, head // group, n_keys, DIM), key, 0, BLOCK_K, BLOCK_D)
                 values = load_tile(Matrix(v, v_strides, batch, head // group, n_keys, V_DIM), key, 0, BLOCK_K, BLOCK_V)
                 row_max, log_sum = load_stats(rules, scope, stats, queries, PHASE != FULL)
@@ -86,7 +87,9 @@ def attention_bias_gradient(
                 scores, _ = scores_of(rules, scope, tile, dot(q_rows, tl.trans(keys), None, PRECISION), PHASE != FULL)
                 weights = weights_of(rules, scores, row_max[:, None], log_sum[:, None])
                 d_kept = dot(d_rows, tl.trans(values), None, PRECISION)
-                total += score_gradient(rules, weights, d_kept, survivors(rules, scope, tile, BLOCK_Q, BLOCK_K), delta[:, None])
+                total += score_gradient(
+                    rules, weights, d_kept, survivors(rules, scope, tile, BLOCK_Q, BLOCK_K), delta[:, None]
+                )
 
     origin = locate(plane, sharing, line, 0, ALONG, BLOCK_Q, BLOCK_K)
     if ALONG == DIAGONAL:
@@ -99,21 +102,20 @@ def attention_bias_gradient(
         store_tile(Matrix(sums, sums_strides, own_batch, own_head, n_queries, n_slots), origin[2], origin[3], total)
 
 
-def _sum_along(
-along: tl.constexpr, sums: torch.Tensor, inputs: Inputs) -> None:
+def _sum_along(along: tl.constexpr, sums: torch.Tensor, inputs: Inputs) -> None:
     deltas, stats, d_out, q, k, v, rules, cells = inputs
     tiles = attention_tiles("attention_bias_gradient", q, v, rules)
     lines = lines_of(along, q, k, tiles, owner=sums)
     long = is_long(q, k)
     keys_by_tma = long and rules.cache_lengths is None
     attention_bias_gradient[(lines.n_batch * lines.n_heads * lines.count,)](
-        sums, sums.stride(), deltas, stats,
-        *tile_source(d_out, tiles.rows, head_block(v), long), *tile_source(q, tiles.rows, head_block(q), long),
-        *tile_source(k, tiles.cols, head_block(k), keys_by_tma), *tile_source(v, tiles.cols, head_block(v), keys_by_tma),
-        rules, make_plan(along, lines, q, k, tiles, rules, cells, stats), lines.n_heads, lines.count, lines.sharing,
+        sums, sums.stride(), deltas, stats, *tile_source(d_out, tiles.rows, head_block(v), long),
+        *tile_source(q, tiles.rows, head_block(q), long), *tile_source(k, tiles.cols, head_block(k), keys_by_tma),
+        *tile_source(v, tiles.cols, head_block(v), keys_by_tma), rules,
+        make_plan(along, lines, q, k, tiles, rules, cells, stats), lines.n_heads, lines.count, lines.sharing,
         q.shape[1], q.shape[1] // k.shape[1], q.shape[2], k.shape[2], along.value, tiles.rows, tiles.cols,
         **launch_constants(q, v, tiles),
-    )  # fmt: skip
+    )
 
 
 def dense_bias_gradient(d_bias: torch.Tensor, inputs: Inputs) -> None:
@@ -129,8 +131,7 @@ def dense_bias_gradient(d_bias: torch.Tensor, inputs: Inputs) -> None:
     d_bias.copy_(sums.sum_to_size(d_bias.shape))
 
 
-def relative_bias_gradient(
-d_relative_bias: torch.Tensor, inputs: Inputs) -> None:
+def relative_bias_gradient(d_relative_bias: torch.Tensor, inputs: Inputs) -> None:
     tiles = attention_tiles("attention_bias_gradient", inputs.q, inputs.v, inputs.rules)
     sums = inputs.deltas.new_zeros((*inputs.q.shape[:2], tiles.rows // tiles.cols + 1, d_relative_bias.shape[1]))
     _sum_along(DIAGONAL, sums, inputs)

@@ -22,9 +22,7 @@ class Cells(NamedTuple):
 
 
 @triton.jit
-def _state_of(
-    overlay: Overlay, faint_level: tl.tensor, scope: Scope, queries: tl.tensor, keys: tl.tensor
-) -> tl.tensor:
+def _state_of(overlay: Overlay, faint_level: tl.tensor, scope: Scope, queries: tl.tensor, keys: tl.tensor) -> tl.tensor:
     values = load_overlay(overlay, scope, queries, keys)
     if faint_level is None:
         states = tl.where(values != 0, CLEAR, HIDDEN)
@@ -60,7 +58,9 @@ def _sort(overlay: Overlay | None, faint_level: float | None) -> Overlay | None:
     if overlay is None:
         return None
     strides = (overlay.batch_stride, overlay.head_stride, overlay.query_stride)
-    n_batch, n_heads, n_queries = (size if stride else 1 for size, stride in zip(overlay.pointer.shape, strides, strict=False))
+    n_batch, n_heads, n_queries = (
+        size if stride else 1 for size, stride in zip(overlay.pointer.shape, strides, strict=False)
+    )
     shape = (n_batch, n_heads, ceil_div(n_queries, CELL.value), ceil_div(overlay.n_keys, CELL.value))
     cells = overlay.pointer.new_empty(shape, dtype=torch.int8)
     attention_cells[(cells.numel(),)](cells, overlay, faint_level, n_heads, n_queries, **options(warps=8))

@@ -14,7 +14,7 @@ from .cells import sort_cells
 from .key_loop import attend
 from .masking import key_band
 from .plan import KEYS, line_of_program, lines_of, make_plan, needs_plan
-from .rules import Rules, Scope, attention_tiles, head_block, launch_constants, head_index, keys_in_use
+from .rules import Rules, Scope, attention_tiles, head_block, head_index, keys_in_use, launch_constants
 from .scores import exponent
 from .softmax import Running, finish_softmax, finite_max
 from .walk import Plan, Walk
@@ -29,7 +29,7 @@ MIN_KEYS_TO_PLAN = 2048  # below this, the plan's launches take longer than read
 def _write_rows(
     out: tl.tensor, out_strides: tl.tuple, stats: tl.tensor, lse: tl.tensor, rules: Rules, scope: Scope,
     running: Running, queries: tl.tensor, V_DIM: tl.constexpr,
-) -> None:  # fmt: skip
+) -> None:
     """`scope.head` and `queries` give each row's place."""
     rows = finish_softmax(rules, scope, running, queries, stats, lse)
     cols = tl.arange(0, rows.shape[1])[None, :]
@@ -39,7 +39,9 @@ def _write_rows(
 
 
 @triton.jit
-def _partial_of(partials: tl.tensor, row: tl.tensor, split: tl.tensor, n_splits: tl.tensor, BLOCK_V: tl.constexpr) -> tl.tensor:
+def _partial_of(
+    partials: tl.tensor, row: tl.tensor, split: tl.tensor, n_splits: tl.tensor, BLOCK_V: tl.constexpr
+) -> tl.tensor:
     """float32 [B·H·L, split, BLOCK_V + 4]: the total, the maximum, the sum, and padding to 16 bytes."""
     return partials + (wide(row) * n_splits + split) * (BLOCK_V + 4)
 
@@ -49,9 +51,9 @@ def attention_decode(
     out: tl.tensor, out_strides: tl.tuple, stats: tl.tensor, lse: tl.tensor, partials: tl.tensor,
     q: tl.tensor, q_strides: tl.tuple, k: tl.tensor, k_strides: tl.tuple, v: tl.tensor, v_strides: tl.tuple,
     rules: Rules, plan: Plan, n_heads: tl.tensor, group: tl.tensor, n_queries: tl.tensor, n_slots: tl.tensor,
-    ROWS: tl.constexpr, BLOCK_K: tl.constexpr,
-    DIM: tl.constexpr, V_DIM: tl.constexpr, BLOCK_D: tl.constexpr, BLOCK_V: tl.constexpr, PRECISION: tl.constexpr,
-) -> None:  # fmt: skip
+    ROWS: tl.constexpr, BLOCK_K: tl.constexpr, DIM: tl.constexpr, V_DIM: tl.constexpr, BLOCK_D: tl.constexpr,
+    BLOCK_V: tl.constexpr, PRECISION: tl.constexpr,
+) -> None:
     batch, kv_head, line = line_of_program(n_heads // group, tl.cdiv(group * n_queries, ROWS))
     split, n_splits = tl.program_id(1), tl.num_programs(1)
     rows = line * ROWS + tl.arange(0, ROWS)
@@ -67,9 +69,9 @@ def attention_decode(
         tl.load(pointers, (queries[:, None] < n_queries) & (cols < DIM), other=0.0),
         Matrix(k, k_strides, batch, kv_head, n_keys, DIM),
         Matrix(v, v_strides, batch, kv_head, n_keys, V_DIM),
-        rules, scope, Walk(plan, any_head, 0, key_band(rules, any_head, 0, ROWS, BLOCK_K)),
-        None, queries, split, n_splits, BLOCK_K, BLOCK_V, PRECISION,
-    )  # fmt: skip
+        rules, scope, Walk(plan, any_head, 0, key_band(rules, any_head, 0, ROWS, BLOCK_K)), None, queries, split,
+        n_splits, BLOCK_K, BLOCK_V, PRECISION,
+    )
 
     by_row = Scope(batch, heads, n_heads, n_queries, n_keys, n_slots)
     if partials is None:
@@ -85,8 +87,9 @@ def attention_decode(
 @triton.jit(do_not_specialize=["n_queries", "n_splits"])
 def attention_merge(
     out: tl.tensor, out_strides: tl.tuple, stats: tl.tensor, lse: tl.tensor, partials: tl.tensor, rules: Rules,
-    n_heads: tl.tensor, n_queries: tl.tensor, n_splits: tl.tensor, V_DIM: tl.constexpr, BLOCK_V: tl.constexpr,
-) -> None:  # fmt: skip
+    n_heads: tl.tensor, n_queries: tl.tensor, n_splits: tl.tensor,
+    V_DIM: tl.constexpr, BLOCK_V: tl.constexpr,
+) -> None:
     batch, head, query = line_of_program(n_heads, n_queries)
     splits = tl.arange(0, MAX_SPLITS)
     inside = splits < n_splits
@@ -110,9 +113,9 @@ def can_decode(q: torch.Tensor, rules: Rules) -> bool:
 
 
 def decode(
-    out: torch.Tensor, stats: torch.Tensor | None, lse: torch.Tensor | None,
-    q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, rules: Rules,
-) -> None:  # fmt: skip
+    out: torch.Tensor, stats: torch.Tensor | None, lse: torch.Tensor | None, q: torch.Tensor, k: torch.Tensor,
+    v: torch.Tensor, rules: Rules,
+) -> None:
     n_batch, n_heads, n_queries, _ = q.shape
     _, n_kv_heads, n_slots, _ = k.shape
     group = n_heads // n_kv_heads
@@ -134,8 +137,10 @@ def decode(
 
     results = (out, out.stride(), stats, lse, partials)
     attention_decode[(programs, n_splits)](
-        *results, q, q.stride(), k, k.stride(), v, v.stride(), rules, plan, n_heads, group, n_queries, n_slots,
-        rows, tiles.cols, **launch_constants(q, v, tiles),
-    )  # fmt: skip
+        *results, q, q.stride(), k, k.stride(), v, v.stride(), rules, plan, n_heads, group, n_queries, n_slots, rows,
+        tiles.cols, **launch_constants(q, v, tiles),
+    )
     if partials is not None:
-        attention_merge[(len(partials),)](*results, rules, n_heads, n_queries, n_splits, v.shape[3], head_block(v), **configs.options())
+        attention_merge[(len(partials),)](
+            *results, rules, n_heads, n_queries, n_splits, v.shape[3], head_block(v), **configs.options()
+        )

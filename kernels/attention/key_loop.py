@@ -12,10 +12,10 @@ from .walk import FAINT, FULL, Walk, advance, count_steps, peek
 
 @triton.jit
 def attend(
-    q: tl.tensor, k: Matrix, v: Matrix, rules: Rules, scope: Scope, walk: Walk, query: tl.tensor,
-    queries: tl.tensor, split: tl.tensor, n_splits: tl.tensor,
+    q: tl.tensor, k: Matrix, v: Matrix, rules: Rules, scope: Scope, walk: Walk, query: tl.tensor, queries: tl.tensor,
+    split: tl.tensor, n_splits: tl.tensor,
     BLOCK_K: tl.constexpr, BLOCK_V: tl.constexpr, PRECISION: tl.constexpr,
-) -> Running:  # fmt: skip
+) -> Running:
     """Run the tile `q` past share number `split` of the keys that `walk` visits."""
     BLOCK_Q: tl.constexpr = q.shape[0]
     BLOCK_D: tl.constexpr = q.shape[1]

@@ -47,9 +47,7 @@ def _band(
 
 
 @triton.jit
-def key_band(
-    rules: Rules, scope: Scope, query: tl.tensor, BLOCK_Q: tl.constexpr, BLOCK_K: tl.constexpr
-) -> tl.tuple:
+def key_band(rules: Rules, scope: Scope, query: tl.tensor, BLOCK_Q: tl.constexpr, BLOCK_K: tl.constexpr) -> tl.tuple:
     """The band of key tiles for the tile of queries that starts at `query`."""
     shift = scope.n_keys - scope.n_queries
     last = tl.minimum(query + BLOCK_Q, scope.n_queries) - 1
@@ -57,9 +55,7 @@ def key_band(
 
 
 @triton.jit
-def query_band(
-    rules: Rules, scope: Scope, key: tl.tensor, BLOCK_Q: tl.constexpr, BLOCK_K: tl.constexpr
-) -> tl.tuple:
+def query_band(rules: Rules, scope: Scope, key: tl.tensor, BLOCK_Q: tl.constexpr, BLOCK_K: tl.constexpr) -> tl.tuple:
     """The band of query tiles for the tile of keys that starts at `key`."""
     shift = scope.n_keys - scope.n_queries
     last = tl.minimum(key + BLOCK_K, scope.n_keys) - 1

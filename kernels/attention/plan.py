@@ -59,9 +59,9 @@ def line_of_program(plane_heads: tl.tensor, n_lines: tl.tensor) -> tl.tuple:
 
 @triton.jit
 def locate(
-    scope: Scope, sharing: tl.tensor, line: tl.tensor, step: tl.tensor,
-    ALONG: tl.constexpr, BLOCK_Q: tl.constexpr, BLOCK_K: tl.constexpr,
-) -> tl.tuple:  # fmt: skip
+    scope: Scope, sharing: tl.tensor, line: tl.tensor, step: tl.tensor, ALONG: tl.constexpr, BLOCK_Q: tl.constexpr,
+    BLOCK_K: tl.constexpr,
+) -> tl.tuple:
     """The batch row, head, first query and first key of the tile at `step` of `line`."""
     if ALONG == KEYS:
         return scope.batch, scope.head, line * BLOCK_Q, step * BLOCK_K
@@ -97,9 +97,10 @@ def _segment_states(
 
 @triton.jit
 def _tile_states(
-    rules: Rules, mask_cells: Overlay, bias_cells: Overlay, stats: tl.tensor, scope: Scope,
-    query: tl.tensor, key: tl.tensor, ALONG: tl.constexpr, BLOCK_Q: tl.constexpr, BLOCK_K: tl.constexpr,
-) -> tl.tensor:  # fmt: skip
+    rules: Rules, mask_cells: Overlay, bias_cells: Overlay, stats: tl.tensor, scope: Scope, query: tl.tensor,
+    key: tl.tensor,
+    ALONG: tl.constexpr, BLOCK_Q: tl.constexpr, BLOCK_K: tl.constexpr,
+) -> tl.tensor:
     """The state of each of a column of tiles, under all the options together."""
     start, full_start, full_end, end = key_band(rules, scope, query, BLOCK_Q, BLOCK_K)
     tile = key // BLOCK_K
@@ -132,15 +133,19 @@ def _append(listing: tl.tensor, count: tl.tensor, steps: tl.tensor, chosen: tl.t
 
 @triton.jit(do_not_specialize=["plane_heads", "n_lines", "n_steps", "n_heads", "n_queries", "n_slots"])
 def attention_plan(
-    plan: Plan, rules: Rules, mask_cells: Overlay, bias_cells: Overlay, stats: tl.tensor,
-    plane_heads: tl.tensor, n_lines: tl.tensor, n_steps: tl.tensor, sharing: tl.tensor,
-    n_heads: tl.tensor, n_queries: tl.tensor, n_slots: tl.tensor,
+    plan: Plan, rules: Rules, mask_cells: Overlay, bias_cells: Overlay, stats: tl.tensor, plane_heads: tl.tensor,
+    n_lines: tl.tensor, n_steps: tl.tensor, sharing: tl.tensor, n_heads: tl.tensor, n_queries: tl.tensor,
+    n_slots: tl.tensor,
     ALONG: tl.constexpr, BLOCK_Q: tl.constexpr, BLOCK_K: tl.constexpr,
-) -> None:  # fmt: skip
+) -> None:
     batch, head, line = line_of_program(plane_heads, n_lines)
     plane = Scope(batch, head, n_heads, n_queries, n_slots, n_slots)
     listing = plan.pointer + tl.program_id(0).to(tl.int64) * plan.line_stride
-    full, edge, faint = listing + FULL * plan.phase_stride, listing + EDGE * plan.phase_stride, listing + FAINT * plan.phase_stride
+    full, edge, faint = (
+        listing + FULL * plan.phase_stride,
+        listing + EDGE * plan.phase_stride,
+        listing + FAINT * plan.phase_stride,
+    )
     HAS_FAINT: tl.constexpr = bias_cells is not None and stats is None
     column = tl.zeros([1, 1], tl.int32)
 
@@ -172,7 +177,7 @@ def needs_plan(rules: Rules) -> bool:
 def make_plan(
     along: tl.constexpr, lines: Lines, q: torch.Tensor, k: torch.Tensor, tiles: Tiles, rules: Rules, cells: Cells,
     stats: torch.Tensor | None = None,
-) -> Plan:  # fmt: skip
+) -> Plan:
     """Plan a pass, once for all the batch rows or heads that would get the same lists.
 
     The backward passes give `stats`, and get no FAINT phase.
@@ -190,7 +195,7 @@ def make_plan(
     batch_stride, head_stride, line_stride, phase_stride, _ = lists.stride()
     plan = Plan(lists, batch_stride * (n_batch > 1), head_stride * (n_heads > 1), line_stride, phase_stride)
     attention_plan[(n_batch * n_heads * lines.count,)](
-        plan, rules, cells.mask, cells.bias, stats, n_heads, lines.count, lines.steps, lines.sharing,
-        q.shape[1], q.shape[2], k.shape[2], along.value, tiles.rows, tiles.cols, **options(warps=8),
-    )  # fmt: skip
+        plan, rules, cells.mask, cells.bias, stats, n_heads, lines.count, lines.steps, lines.sharing, q.shape[1],
+        q.shape[2], k.shape[2], along.value, tiles.rows, tiles.cols, **options(warps=8),
+    )
     return plan

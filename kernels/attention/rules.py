@@ -103,19 +103,11 @@ def rules_of(options: Options, dtype: torch.dtype, n_slots: int) -> Rules:
     plain = options.bias is None and options.relative_bias is None and options.softcap is None
     folds = plain and options.scale > 0 and dtype is not torch.float32
     return Rules(
-        options.scale,
-        options.softcap,
-        options.left,
-        options.right,
+        options.scale, options.softcap, options.left, options.right,
         None if options.cache_lengths is None else options.cache_lengths.contiguous(),
-        overlay_of(options.mask, n_slots),
-        overlay_of(options.bias, n_slots),
-        faint_level,
-        _table_of(options.relative_bias),
-        _table_of(options.query_ids),
-        _table_of(options.key_ids),
-        dropout_of(options.seed, options.dropout_p),
-        FLAGS[folds],
+        overlay_of(options.mask, n_slots), overlay_of(options.bias, n_slots), faint_level,
+        _table_of(options.relative_bias), _table_of(options.query_ids), _table_of(options.key_ids),
+        dropout_of(options.seed, options.dropout_p), FLAGS[folds],
     )
 
 

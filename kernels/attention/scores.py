@@ -90,9 +90,7 @@ def is_faint(rules: Rules, row_max: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def survivors(
-    rules: Rules, scope: Scope, tile: Tile, BLOCK_Q: tl.constexpr, BLOCK_K: tl.constexpr
-) -> tl.tensor:
+def survivors(rules: Rules, scope: Scope, tile: Tile, BLOCK_Q: tl.constexpr, BLOCK_K: tl.constexpr) -> tl.tensor:
     """The dropout mask, oriented like the tile."""
     if rules.dropout is None:
         return True
@@ -121,8 +119,6 @@ def boosted(rules: Rules, values: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def score_gradient(
-    rules: Rules, weights: tl.tensor, d_kept: tl.tensor, keep: tl.tensor, delta: tl.tensor
-) -> tl.tensor:
+def score_gradient(rules: Rules, weights: tl.tensor, d_kept: tl.tensor, keep: tl.tensor, delta: tl.tensor) -> tl.tensor:
     """Back through dropout and the softmax. `d_kept` is dO·Vᵀ, and `delta` its weighted mean over the row."""
     return weights * (boosted(rules, drop(rules, d_kept, keep)) - delta)

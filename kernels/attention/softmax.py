@@ -46,7 +46,9 @@ def absorb(rules: Rules, running: Running, scores: tl.tensor) -> tl.tuple:
 
 
 @triton.jit
-def row_values(buffer: tl.tensor, scope: Scope, queries: tl.tensor, PLANE: tl.constexpr, PLANES: tl.constexpr) -> tl.tensor:
+def row_values(
+    buffer: tl.tensor, scope: Scope, queries: tl.tensor, PLANE: tl.constexpr, PLANES: tl.constexpr
+) -> tl.tensor:
     """Pointers into a buffer of [B, H, PLANES, padded L]."""
     padded = (scope.n_queries + ROW_PADDING - 1) // ROW_PADDING * ROW_PADDING
     return buffer + (head_index(scope) * PLANES + PLANE) * padded + queries
@@ -75,7 +77,9 @@ def finish_softmax(
 
 
 @triton.jit
-def _load_rows(pointers: tl.tensor, scope: Scope, queries: tl.tensor, past_end: tl.tensor, MAY_OVERHANG: tl.constexpr) -> tl.tensor:
+def _load_rows(
+    pointers: tl.tensor, scope: Scope, queries: tl.tensor, past_end: tl.tensor, MAY_OVERHANG: tl.constexpr
+) -> tl.tensor:
     values = tl.load(pointers)
     if MAY_OVERHANG:
         values = tl.where(queries < scope.n_queries, values, past_end)
@@ -83,7 +87,9 @@ def _load_rows(pointers: tl.tensor, scope: Scope, queries: tl.tensor, past_end: 
 
 
 @triton.jit
-def load_stats(rules: Rules, scope: Scope, stats: tl.tensor, queries: tl.tensor, MAY_OVERHANG: tl.constexpr) -> tl.tuple:
+def load_stats(
+    rules: Rules, scope: Scope, stats: tl.tensor, queries: tl.tensor, MAY_OVERHANG: tl.constexpr
+) -> tl.tuple:
     """Queries past the end read as rows that see nothing."""
     row_max = _load_rows(row_values(stats, scope, queries, 0, 2), scope, queries, INF, MAY_OVERHANG)
     if not rules.folds_scale:

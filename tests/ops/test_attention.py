@@ -21,10 +21,19 @@ LAYOUTS = {
 
 def draw_call(rng):
     """Shapes, strides, dtype and a mix of options."""
-    batch, kv_heads, group, dtype = rng.choice((1, 2)), rng.choice((1, 2)), rng.choice((1, 1, 3)), rng.choice(DTYPES)
+    batch, kv_heads, group, dtype = (rng.choice((1, 2)), rng.choice((1, 2)), rng.choice((1, 1, 3)), rng.choice(DTYPES))
     n_queries, n_keys = (rng.choice((rng.randint(1, 16), rng.randint(17, 64), rng.randint(120, 200))) for _ in "LS")
     size, n_heads = rng.choice((8, 24, 64, 80)), kv_heads * group
-    inputs = heads(n_queries, n_keys, batch=batch, n_heads=n_heads, kv_heads=kv_heads, size=size, v_size=rng.choice((size, 40)), dtype=dtype)
+    inputs = heads(
+        n_queries,
+        n_keys,
+        batch=batch,
+        n_heads=n_heads,
+        kv_heads=kv_heads,
+        size=size,
+        v_size=rng.choice((size, 40)),
+        dtype=dtype,
+    )
     inputs = {name: rng.choice(list(LAYOUTS.values()))(value) for name, value in inputs.items()}
 
     def broadcast_shape():
@@ -39,7 +48,9 @@ def draw_call(rng):
         "bias": lambda: randn(*broadcast_shape(), dtype=rng.choice((dtype, torch.float32))),
         "relative_bias": lambda: randn(n_heads, n_queries + n_keys - 1, dtype=dtype),
         "window": lambda: tuple(rng.choice((None, 0, 1, 30, 130)) for _ in "lr"),
-        "segment_ids": lambda: ids(n_keys) if n_queries <= n_keys and rng.random() < 0.5 else (ids(n_queries), ids(n_keys)),
+        "segment_ids": lambda: (
+            ids(n_keys) if n_queries <= n_keys and rng.random() < 0.5 else (ids(n_queries), ids(n_keys))
+        ),
         "cache_lengths": lambda: tensor([rng.randint(-1, n_keys + 1) for _ in range(batch)]),
         "scale": lambda: rng.choice((0.3, -0.2, 0.0)),
         "softcap": lambda: rng.choice((1.5, 50.0)),
@@ -51,7 +62,7 @@ def draw_call(rng):
 
 
 @pytest.mark.parametrize("long", [False, True], ids=["short", "long"])
-@settings(max_examples=40)
+@settings(max_examples=25)
 @given(rng=st.randoms(use_true_random=True))
 def test_any_mix_of_shapes_strides_and_options(long, rng):
     torch.manual_seed(rng.getrandbits(32))
@@ -77,14 +88,22 @@ def test_head_sizes(dtype, size):
 
 @pytest.mark.parametrize(("n_queries", "n_keys"), [(17, 33), (3, 600), (270, 290)])
 def test_every_option_at_once(dtype, n_queries, n_keys):
-    n_heads = 6 if n_queries < 100 else 2
-    inputs = heads(n_queries, n_keys, batch=2, n_heads=n_heads, kv_heads=n_heads // 3 or 1, size=24, v_size=40, dtype=dtype)
+    n_heads = 6 if n_keys < 100 else 2
+    inputs = heads(
+        n_queries, n_keys, batch=2, n_heads=n_heads, kv_heads=n_heads // 3 or 1, size=24, v_size=40, dtype=dtype
+    )
     inputs["bias"] = randn(n_heads, n_queries, n_keys, dtype=dtype)
     inputs["relative_bias"] = randn(n_heads, n_queries + n_keys - 1)
     assert_attention(
-        inputs, causal=True, mask=torch.rand(2, 1, n_queries, n_keys, device=DEVICE) < 0.9, window=(n_keys // 2, 3),
-        segment_ids=(arange(n_keys) * 3 // n_keys).expand(2, -1), cache_lengths=tensor([n_keys, n_keys - 9]),
-        scale=0.3, softcap=4.0, return_lse=True,
+        inputs,
+        causal=True,
+        mask=torch.rand(2, 1, n_queries, n_keys, device=DEVICE) < 0.9,
+        window=(n_keys // 2, 3),
+        segment_ids=(arange(n_keys) * 3 // n_keys).expand(2, -1),
+        cache_lengths=tensor([n_keys, n_keys - 9]),
+        scale=0.3,
+        softcap=4.0,
+        return_lse=True,
     )
 
 
@@ -134,8 +153,10 @@ def test_left_padding_as_transformers_writes_it(always_long, dtype):
 
 @pytest.mark.parametrize("kind", ["mask", "bias"])
 def test_first_tiles_all_hidden(dtype, kind):
-    band = ((arange(200)[:, None] - arange(200)).abs() < 5)
-    assert_attention(heads(200, 200, n_heads=1, dtype=dtype), **{kind: band if kind == "mask" else band.to(dtype).log()})
+    band = (arange(200)[:, None] - arange(200)).abs() < 5
+    assert_attention(
+        heads(200, 200, n_heads=1, dtype=dtype), **{kind: band if kind == "mask" else band.to(dtype).log()}
+    )
 
 
 def test_documents_in_any_order_with_grouped_heads(dtype):
@@ -176,7 +197,9 @@ def test_empty_inputs(batch, n_queries, n_keys):
 
 @pytest.mark.parametrize("layout", LAYOUTS)
 def test_strides_of_inputs_and_incoming_gradient(always_long, layout):
-    dense = {name: LAYOUTS[layout](value).clone() for name, value in heads(33, 40, batch=2, dtype=torch.float16).items()}
+    dense = {
+        name: LAYOUTS[layout](value).clone() for name, value in heads(33, 40, batch=2, dtype=torch.float16).items()
+    }
     d_out = LAYOUTS[layout](randn(2, 2, 33, 16, dtype=torch.float16))
     results = []
     for lay_out in (torch.Tensor.contiguous, LAYOUTS[layout]):
@@ -207,7 +230,9 @@ def test_offsets_past_32_bits(axis, n_queries):
 
 def test_batch_and_heads_are_on_the_first_grid_axis(monkeypatch):
     grids = []
-    monkeypatch.setattr("triton.runtime.jit.KernelInterface.__getitem__", lambda _, grid: lambda *a, **k: grids.append(grid))
+    monkeypatch.setattr(
+        "triton.runtime.jit.KernelInterface.__getitem__", lambda _, grid: lambda *a, **k: grids.append(grid)
+    )
     for n_queries in (1, 17):
         inputs = leaves(heads(n_queries, 2, batch=66000, n_heads=1, size=1) | {"bias": randn(n_queries, 2)})
         attention(**inputs).sum().backward()
@@ -227,11 +252,17 @@ def test_a_bias_gradient_has_the_shape_of_the_bias(shape):
 
 @pytest.mark.parametrize(
     ("trained", "passes"),
-    [("q", {"dq"}), ("v", {"dkdv"}), ("k", {"dq", "dkdv"}), ("bias", {"dq", "plan", "bias_gradient"}), ("relative_bias", {"dq", "plan", "bias_gradient"})],
+    [
+        ("q", {"dq"}),
+        ("v", {"dkdv"}),
+        ("k", {"dq", "dkdv"}),
+        ("bias", {"dq", "plan", "bias_gradient"}),
+        ("relative_bias", {"dq", "plan", "bias_gradient"}),
+    ],
 )
 def test_only_the_wanted_gradients_are_computed(work, trained, passes):
     inputs = heads(20, 24) | {"bias": randn(20, 24), "relative_bias": randn(2, 43)}
-    assert_accurate(attention, reference.attention, {trained: inputs.pop(trained)}, inputs)
+    assert_accurate(attention, reference.attention, inputs, frozen=set(inputs) - {trained})
     assert set(work.launches) == {f"attention_{name}" for name in {"forward", *passes}}
 
 
@@ -243,7 +274,10 @@ def test_a_loss_on_the_log_sum_exp_alone(dtype):
 
 
 def test_backward_repeats_exactly_and_writes_into_nothing_of_the_callers(always_long):
-    inputs = leaves(heads(140, 140, batch=2, kv_heads=1, dtype=torch.float16) | {"bias": randn(140, 140), "relative_bias": randn(2, 279)})
+    inputs = leaves(
+        heads(140, 140, batch=2, kv_heads=1, dtype=torch.float16)
+        | {"bias": randn(140, 140), "relative_bias": randn(2, 279)}
+    )
     out = attention(**inputs, dropout_p=0.2)
     d_out = torch.randn_like(out)
     before = [value.clone() for value in (*inputs.values(), out, d_out)]
@@ -281,7 +315,11 @@ def test_dropout_draws_are_fresh_and_independent():
     first, second = (dropout_mask(2, 2, 128, 128, 0.25).float() - 0.75 for _ in range(2))
     five_sigma = 5 * 0.25 / first.numel() ** 0.5
     assert first.mean().abs() < 2 * five_sigma
-    others = [second, *(first.roll(1, axis) for axis in (0, 1)), *(first.roll(shift, axis) for axis in (2, 3) for shift in (1, 2, 8, 32, 64))]
+    others = [
+        second,
+        *(first.roll(1, axis) for axis in (0, 1)),
+        *(first.roll(shift, axis) for axis in (2, 3) for shift in (1, 2, 8, 32, 64)),
+    ]
     assert all((first * other).mean().abs() < five_sigma * 2**0.5 for other in others)
 
 

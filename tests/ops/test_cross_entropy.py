@@ -19,7 +19,9 @@ def test_over_several_chunks(work, dtype, reduction):
     inputs, target = problem((2, 70), 203, dtype=dtype)
     target[0, ::3] = -100
     inputs["bias"] = randn(203, dtype=dtype)
-    assert_accurate(linear_cross_entropy, reference.linear_cross_entropy, inputs, {"target": target, "reduction": reduction})
+    assert_accurate(
+        linear_cross_entropy, reference.linear_cross_entropy, inputs, {"target": target, "reduction": reduction}
+    )
     assert work.launches["cross_entropy_weight_gradient"] == 2
 
 
@@ -27,9 +29,15 @@ def test_over_several_chunks(work, dtype, reduction):
 @given(rng=st.randoms(use_true_random=True))
 def test_any_size_strides_and_ignore_index(rng):
     torch.manual_seed(rng.getrandbits(32))
-    inputs, target = problem((rng.randint(8, 30),), rng.choice((5, 64, 1000, 9001)), rng.randint(2, 70), rng.choice(DTYPES))
+    inputs, target = problem(
+        (rng.randint(8, 30),), rng.choice((5, 64, 1000, 9001)), rng.randint(2, 70), rng.choice(DTYPES)
+    )
     inputs = {name: value.T.contiguous().T if rng.random() < 0.3 else value for name, value in inputs.items()}
-    options = {"target": target.to(rng.choice((torch.int32, torch.int64))), "ignore_index": int(target[0]), "reduction": rng.choice(REDUCTIONS)}
+    options = {
+        "target": target.to(rng.choice((torch.int32, torch.int64))),
+        "ignore_index": int(target[0]),
+        "reduction": rng.choice(REDUCTIONS),
+    }
     assert_accurate(linear_cross_entropy, reference.linear_cross_entropy, inputs, options)
 
 
@@ -62,7 +70,11 @@ def test_float16_with_loss_scaling_keeps_the_gradients_of_rare_classes(reduction
     inputs, target = problem((64,), 20000, 16, torch.float16)
     inputs["weight"] *= 0.1
     gradients = []
-    for op, dtype in ((linear_cross_entropy, torch.float16), (reference.linear_cross_entropy, torch.float64), (reference.linear_cross_entropy, torch.float16)):
+    for op, dtype in (
+        (linear_cross_entropy, torch.float16),
+        (reference.linear_cross_entropy, torch.float64),
+        (reference.linear_cross_entropy, torch.float16),
+    ):
         trained = leaves({name: value.to(dtype) for name, value in inputs.items()})
         (op(**trained, target=target % 10, reduction=reduction).mean() * 65536).backward()
         gradients.append(trained["weight"].grad[10:])
@@ -74,7 +86,7 @@ def test_float16_with_loss_scaling_keeps_the_gradients_of_rare_classes(reduction
 def test_a_label_out_of_range_is_an_error(label):
     inputs, target = problem((3,), 11)
     target[1] = label
-    with pytest.raises(RuntimeError, match="out of range"):
+    with pytest.raises(ValueError, match="out of range"):
         linear_cross_entropy(**inputs, target=target)
 
 

@@ -12,14 +12,19 @@ def network(rows, width=24, hidden=72, gated=False, dtype=torch.float32):
     inputs = {"x": randn(*rows, width, dtype=dtype)}
     for name, shape in {"up": (hidden, width), "down": (width, hidden), "gate": (hidden, width)}.items():
         if gated or name != "gate":
-            inputs |= {f"w_{name}": randn(*shape, dtype=dtype, scale=shape[1] ** -0.5), f"b_{name}": randn(shape[0], dtype=dtype)}
+            inputs |= {
+                f"w_{name}": randn(*shape, dtype=dtype, scale=shape[1] ** -0.5),
+                f"b_{name}": randn(shape[0], dtype=dtype),
+            }
     return inputs
 
 
 @pytest.mark.parametrize("gated", [False, True])
 @pytest.mark.parametrize("activation", reference.ACTIVATIONS)
 def test_activations_across_tile_edges(dtype, activation, gated):
-    assert_accurate(feed_forward, reference.feed_forward, network((270,), 72, 136, gated, dtype), {"activation": activation})
+    assert_accurate(
+        feed_forward, reference.feed_forward, network((270,), 72, 136, gated, dtype), {"activation": activation}
+    )
 
 
 @settings(max_examples=30)
@@ -29,18 +34,12 @@ def test_any_shape_strides_and_choice_of_gradients(rng):
     rows = rng.choice([(), (rng.randint(1, 16),), (2, rng.randint(9, 150))])
     inputs = network(rows, rng.randint(2, 150), rng.randint(2, 150), rng.random() < 0.5, rng.choice(DTYPES))
     inputs = {name: value for name, value in inputs.items() if not name.startswith("b_") or rng.random() < 0.6}
-    inputs = {name: torch.stack((value, value), -1)[..., 1] if rng.random() < 0.3 else value for name, value in inputs.items()}
-    frozen = {name: inputs.pop(name) for name in rng.sample(sorted(inputs), rng.randrange(len(inputs)))}
-    activation = rng.choice(["gelu", "gelu_tanh", "silu"])
-
-    def with_frozen(op):
-        def call(**trained):
-            dtype = next(iter(trained.values())).dtype
-            return op(**trained, **{name: value.to(dtype) for name, value in frozen.items()}, activation=activation)
-
-        return call
-
-    assert_accurate(with_frozen(feed_forward), with_frozen(reference.feed_forward), inputs)
+    inputs = {
+        name: torch.stack((value, value), -1)[..., 1] if rng.random() < 0.3 else value for name, value in inputs.items()
+    }
+    frozen = rng.sample(sorted(inputs), rng.randrange(len(inputs)))
+    options = {"activation": rng.choice(list(reference.ACTIVATIONS))}
+    assert_accurate(feed_forward, reference.feed_forward, inputs, options, frozen=frozen)
 
 
 @pytest.mark.parametrize("activation", reference.ACTIVATIONS)

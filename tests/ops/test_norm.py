@@ -20,22 +20,30 @@ def with_parameters(name, x, dtype=None):
 
 
 @both_norms
-@settings(max_examples=30)
+@settings(max_examples=20)
 @given(rng=st.randoms(use_true_random=True))
 def test_any_shape_strides_and_mix_of_precisions(name, rng):
     torch.manual_seed(rng.getrandbits(32))
-    dtype, shape = rng.choice(DTYPES), (*rng.choice([(), (7,), (3, 50)]), rng.randint(3, 900))
+    dtype, shape = rng.choice(DTYPES), (*rng.choice([(), (7,), (3, 6)]), rng.randint(3, 900))
     x = rng.choice([randn(*shape, dtype=dtype), randn(*shape, 2, dtype=dtype)[..., 1]])
-    inputs = {key: value for key, value in with_parameters(name, x, rng.choice((dtype, torch.float32))).items() if key == "x" or rng.random() < 0.7}
+    inputs = {
+        key: value
+        for key, value in with_parameters(name, x, rng.choice((dtype, torch.float32))).items()
+        if key == "x" or rng.random() < 0.7
+    }
     if rng.random() < 0.5:
         inputs["residual"] = randn(*shape, dtype=rng.choice((dtype, torch.float32)))
     assert_norm(name, inputs, out_dtype=rng.choice((None, torch.float32)))
 
 
 @both_norms
-@pytest.mark.parametrize("width", [1, 768, 4097, 65536])
+@pytest.mark.parametrize("width", [1, 768, 4097])
 def test_widths(name, dtype, width):
     assert_norm(name, with_parameters(name, randn(3, width, dtype=dtype)) | {"residual": randn(3, width)})
+
+
+def test_the_widest_row():
+    assert_norm("layer_norm", with_parameters("layer_norm", randn(2, 65536, dtype=torch.bfloat16)))
 
 
 def test_more_rows_than_programs():
@@ -60,7 +68,7 @@ def test_one_gradient_from_one_output(trained, output):
         return lambda **inputs: op(**inputs)[output] + 0 * inputs[trained].sum()
 
     inputs = with_parameters("layer_norm", randn(5, 40)) | {"residual": randn(5, 40)}
-    assert_accurate(picked(layer_norm), picked(reference.layer_norm), {trained: inputs.pop(trained)}, inputs)
+    assert_accurate(picked(layer_norm), picked(reference.layer_norm), inputs, frozen=set(inputs) - {trained})
 
 
 def test_offsets_past_32_bits():

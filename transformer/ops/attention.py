@@ -18,18 +18,33 @@ STATS_PADDING = 128  # kernels/attention/softmax.py describes the layout
 
 
 def _empty_heads(like: Tensor, size: int) -> Tensor:
-    """Heads inside tokens if `like` has them so, which makes merging the heads a view."""
-    layout = (0, 2, 1, 3) if like.stride(1) < like.stride(2) else (0, 1, 2, 3)
+    """Laid out as `like` is if that has heads inside tokens, which makes merging the heads a view."""
+    batch, head, token, _ = like.stride()
+    layout = (0, 1, 2, 3) if head >= token else (2, 0, 1, 3) if head < batch < token else (0, 2, 1, 3)
     return torch.empty_permuted((*like.shape[:3], size), layout, dtype=like.dtype, device=like.device)
 
 
 @filled_by("attention.forward:forward")
 def attention_forward(
-    q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, bias: Tensor | None, relative_bias: Tensor | None,
-    query_ids: Tensor | None, key_ids: Tensor | None, cache_lengths: Tensor | None, seed: Tensor | None,
-    left: int | None, right: int | None, scale: float, softcap: float | None, dropout_p: float,
-    *, keep_stats: bool, return_lse: bool,
-) -> tuple[Tensor, Tensor | None, Tensor | None]:  # fmt: skip
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    mask: Tensor | None,
+    bias: Tensor | None,
+    relative_bias: Tensor | None,
+    query_ids: Tensor | None,
+    key_ids: Tensor | None,
+    cache_lengths: Tensor | None,
+    seed: Tensor | None,
+    left: int | None,
+    right: int | None,
+    scale: float,
+    softcap: float | None,
+    dropout_p: float,
+    *,
+    keep_stats: bool,
+    return_lse: bool,
+) -> tuple[Tensor, Tensor | None, Tensor | None]:
     n_batch, n_heads, n_queries, _ = q.shape
     padded = (n_queries + STATS_PADDING - 1) // STATS_PADDING * STATS_PADDING
     stats = q.new_empty((n_batch, n_heads, 2, padded), dtype=torch.float32) if keep_stats else None
@@ -39,12 +54,28 @@ def attention_forward(
 
 @filled_by("attention.backward:backward")
 def attention_backward(
-    d_out: Tensor, d_lse: Tensor | None, out: Tensor, stats: Tensor,
-    q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, bias: Tensor | None, relative_bias: Tensor | None,
-    query_ids: Tensor | None, key_ids: Tensor | None, cache_lengths: Tensor | None, seed: Tensor | None,
-    left: int | None, right: int | None, scale: float, softcap: float | None, dropout_p: float,
-    *, wanted: list[bool],
-) -> tuple[Tensor | None, Tensor | None, Tensor | None, Tensor | None, Tensor | None]:  # fmt: skip
+    d_out: Tensor,
+    d_lse: Tensor | None,
+    out: Tensor,
+    stats: Tensor,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    mask: Tensor | None,
+    bias: Tensor | None,
+    relative_bias: Tensor | None,
+    query_ids: Tensor | None,
+    key_ids: Tensor | None,
+    cache_lengths: Tensor | None,
+    seed: Tensor | None,
+    left: int | None,
+    right: int | None,
+    scale: float,
+    softcap: float | None,
+    dropout_p: float,
+    *,
+    wanted: list[bool],
+) -> tuple[Tensor | None, Tensor | None, Tensor | None, Tensor | None, Tensor | None]:
     dq, dk, dv = (_empty_heads(x, x.shape[3]) if want else None for x, want in zip((q, k, v), wanted, strict=False))
     return dq, dk, dv, empty_if(wanted[3], bias), empty_if(wanted[4], relative_bias)
 
@@ -67,9 +98,12 @@ class _Attention(torch.autograd.Function):
         _, want_q, want_k, want_v, _, want_bias, want_relative_bias = ctx.needs_input_grad[:7]
         only_lse = d_out is None
         dq, dk, dv, d_bias, d_relative_bias = attention_backward(
-            torch.zeros_like(saved[0]) if d_out is None else d_out, d_lse, *saved, *ctx.numbers,
+            torch.zeros_like(saved[0]) if d_out is None else d_out,
+            d_lse,
+            *saved,
+            *ctx.numbers,
             wanted=[want_q, want_k, want_v and not only_lse, want_bias, want_relative_bias],
-        )  # fmt: skip
+        )
         if want_v and only_lse:
             dv = torch.zeros_like(saved[4])
         return None, dq, dk, dv, None, d_bias, d_relative_bias, *[None] * 9
@@ -132,10 +166,22 @@ def _band_of(causal: bool, window: Window | None, reach: int) -> Window:
 
 
 def banded_attention(
-    q: Tensor, k: Tensor, v: Tensor, *, causal: bool = False, top_left: bool = False, mask: Tensor | None = None,
-    bias: Tensor | None = None, relative_bias: Tensor | None = None, window: Window | None = None,
-    segment_ids: SegmentIds | None = None, cache_lengths: Tensor | None = None, scale: float | None = None,
-    softcap: float | None = None, dropout_p: float = 0.0, return_lse: bool = False,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    *,
+    causal: bool = False,
+    top_left: bool = False,
+    mask: Tensor | None = None,
+    bias: Tensor | None = None,
+    relative_bias: Tensor | None = None,
+    window: Window | None = None,
+    segment_ids: SegmentIds | None = None,
+    cache_lengths: Tensor | None = None,
+    scale: float | None = None,
+    softcap: float | None = None,
+    dropout_p: float = 0.0,
+    return_lse: bool = False,
 ) -> Any:
     """`attention`, with one more option for the drop-ins: `top_left` puts query i at position i, as torch does."""
     q, k, v = autocast(q, k, v)
@@ -162,15 +208,37 @@ def banded_attention(
     too_wide = q.shape[3] > MAX_HEAD_SIZE or v.shape[3] > MAX_HEAD_SIZE
     if not runs_kernels(q, f"a head size above {MAX_HEAD_SIZE} is not supported" if too_wide else None):
         return reference.attention(
-            q, k, v, mask=mask, bias=bias, relative_bias=relative_bias, window=(left, right), segment_ids=ids,
-            cache_lengths=cache_lengths, scale=scale, softcap=softcap, dropout_p=dropout_p, return_lse=return_lse,
-        )  # fmt: skip
+            q,
+            k,
+            v,
+            mask=mask,
+            bias=bias,
+            relative_bias=relative_bias,
+            window=(left, right),
+            segment_ids=ids,
+            cache_lengths=cache_lengths,
+            scale=scale,
+            softcap=softcap,
+            dropout_p=dropout_p,
+            return_lse=return_lse,
+        )
 
     args: Any = (
-        q, k, v, mask, bias, relative_bias, *(ids or (None, None)), cache_lengths, dropout_seed(dropout_p, q),
-        left, right, reference.default_scale(q) if scale is None else float(scale),
-        None if softcap is None else float(softcap), float(dropout_p),
-    )  # fmt: skip
+        q,
+        k,
+        v,
+        mask,
+        bias,
+        relative_bias,
+        *(ids or (None, None)),
+        cache_lengths,
+        dropout_seed(dropout_p, q),
+        left,
+        right,
+        reference.default_scale(q) if scale is None else float(scale),
+        None if softcap is None else float(softcap),
+        float(dropout_p),
+    )
     if needs_grad(q, k, v, bias, relative_bias):
         out, lse = apply(_Attention, return_lse, *args)
     else:
@@ -179,14 +247,27 @@ def banded_attention(
 
 
 @overload
-def attention(q: Tensor, k: Tensor, v: Tensor, *, return_lse: Literal[True], **options: Any) -> tuple[Tensor, Tensor]: ...
+def attention(
+    q: Tensor, k: Tensor, v: Tensor, *, return_lse: Literal[True], **options: Any
+) -> tuple[Tensor, Tensor]: ...
 @overload
 def attention(q: Tensor, k: Tensor, v: Tensor, **options: Any) -> Tensor: ...
 def attention(  # type: ignore[misc]
-    q: Tensor, k: Tensor, v: Tensor, *, causal: bool = False, mask: Tensor | None = None,
-    bias: Tensor | None = None, relative_bias: Tensor | None = None, window: Window | None = None,
-    segment_ids: SegmentIds | None = None, cache_lengths: Tensor | None = None, scale: float | None = None,
-    softcap: float | None = None, dropout_p: float = 0.0, return_lse: bool = False,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    *,
+    causal: bool = False,
+    mask: Tensor | None = None,
+    bias: Tensor | None = None,
+    relative_bias: Tensor | None = None,
+    window: Window | None = None,
+    segment_ids: SegmentIds | None = None,
+    cache_lengths: Tensor | None = None,
+    scale: float | None = None,
+    softcap: float | None = None,
+    dropout_p: float = 0.0,
+    return_lse: bool = False,
 ) -> Tensor | tuple[Tensor, Tensor]:
     """Fused attention of q [B, H, L, D] over k [B, Hkv, S, D] and v [B, Hkv, S, Dv]. Hidden tiles cost nothing.
 
@@ -207,7 +288,18 @@ def attention(  # type: ignore[misc]
         return_lse: also return the differentiable log-sum-exp, float32 [B, H, L].
     """
     return banded_attention(
-        q, k, v, causal=causal, mask=mask, bias=bias, relative_bias=relative_bias, window=window,
-        segment_ids=segment_ids, cache_lengths=cache_lengths, scale=scale, softcap=softcap, dropout_p=dropout_p,
+        q,
+        k,
+        v,
+        causal=causal,
+        mask=mask,
+        bias=bias,
+        relative_bias=relative_bias,
+        window=window,
+        segment_ids=segment_ids,
+        cache_lengths=cache_lengths,
+        scale=scale,
+        softcap=softcap,
+        dropout_p=dropout_p,
         return_lse=return_lse,
-    )  # fmt: skip
+    )

@@ -43,7 +43,7 @@ def _predates_ampere(device: torch.device) -> bool:
 _known_to_predate_ampere = cache(_predates_ampere)
 
 
-def _obstacle(tensor: torch.Tensor) -> str | None:
+def obstacle_to(tensor: torch.Tensor) -> str | None:
     if not HAS_TRITON:
         return "Triton is not installed"
     if tensor.dtype not in KERNEL_DTYPES:
@@ -62,7 +62,7 @@ def runs_kernels(tensor: torch.Tensor, past_limit: str | None = None) -> bool:
     """Whether a call on `tensor` goes to the kernels. `past_limit` names a size that they cannot take."""
     if _selected == "reference":
         return False
-    obstacle = _obstacle(tensor) or past_limit
+    obstacle = obstacle_to(tensor) or past_limit
     if obstacle is not None and _selected == "triton":
         raise RuntimeError(f'backend("triton") cannot run the kernels: {obstacle}')
     return obstacle is None

@@ -7,15 +7,14 @@ INTEGER_DTYPES = (torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8
 
 
 def check_tensor(
-    name: str, tensor: Tensor | None, beside: Tensor, dtype: torch.dtype | str,
-    shape: tuple[int, ...] | None = None,
+    name: str, tensor: Tensor | None, beside: Tensor, dtype: torch.dtype | str, shape: tuple[int, ...] | None = None
 ) -> None:
-    """`tensor`, if given, must be on the device of `beside`. `dtype` may also be "float" or "integer"."""
+    """`tensor`, if given, must be on the device of `beside`. `dtype` may also be "float", "integer" or "any"."""
     if tensor is None:
         return
     if not isinstance(tensor, Tensor):
         raise TypeError(f"{name} must be a tensor, not {type(tensor).__name__}")
-    if tensor.dtype is not dtype:
+    if tensor.dtype is not dtype and dtype != "any":
         is_float = dtype == "float" and tensor.is_floating_point()
         if not is_float and not (dtype == "integer" and tensor.dtype in INTEGER_DTYPES):
             raise TypeError(f"{name} must have dtype {dtype}, not {tensor.dtype}")
@@ -39,4 +38,9 @@ def check_probability(name: str, probability: float) -> None:
 
 def check_values(holds: Tensor, message: str) -> None:
     """A check on a tensor's contents that the host does not wait for. On a GPU it is a device-side assert."""
-    torch._assert_async(holds.all(), message)
+    try:
+        torch._assert_async(holds.all(), message)
+    except RuntimeError:
+        if not holds.is_cpu:
+            raise
+        raise ValueError(message) from None

@@ -16,9 +16,15 @@ REDUCTIONS = ("mean", "sum", "none")
 
 @filled_by("cross_entropy:linear_cross_entropy")
 def chunked_cross_entropy(
-    hidden: Tensor, weight: Tensor, bias: Tensor | None, targets: Tensor, row_scales: Tensor | None,
-    ignore_index: int, *, wanted: list[bool],
-) -> tuple[Tensor, Tensor | None, Tensor | None, Tensor | None]:  # fmt: skip
+    hidden: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    targets: Tensor,
+    row_scales: Tensor | None,
+    ignore_index: int,
+    *,
+    wanted: list[bool],
+) -> tuple[Tensor, Tensor | None, Tensor | None, Tensor | None]:
     """Each token's loss, and the gradients of their sum weighted by `row_scales`."""
     losses = hidden.new_empty(hidden.shape[0], dtype=torch.float32)
     d_weight, d_bias = empty_if(wanted[1], weight, torch.float32), empty_if(wanted[2], bias, torch.float32)
@@ -43,7 +49,12 @@ class _SummedLoss(torch.autograd.Function):
 
     @staticmethod
     def forward(
-        ctx: Any, hidden: Tensor, weight: Tensor, bias: Tensor | None, targets: Tensor, ignore_index: int,
+        ctx: Any,
+        hidden: Tensor,
+        weight: Tensor,
+        bias: Tensor | None,
+        targets: Tensor,
+        ignore_index: int,
         divisor: Tensor | None,
     ) -> Tensor:
         scales = hidden.new_full(targets.shape, _working_scale(hidden.dtype), dtype=torch.float32)
@@ -67,7 +78,9 @@ class _TokenLosses(torch.autograd.Function):
     """Each token's weight arrives only in the backward pass, which therefore computes the logits again."""
 
     @staticmethod
-    def forward(ctx: Any, hidden: Tensor, weight: Tensor, bias: Tensor | None, targets: Tensor, ignore_index: int) -> Tensor:
+    def forward(
+        ctx: Any, hidden: Tensor, weight: Tensor, bias: Tensor | None, targets: Tensor, ignore_index: int
+    ) -> Tensor:
         ctx.save_for_backward(hidden, weight, bias, targets)
         ctx.ignore_index = ignore_index
         return _losses(hidden, weight, bias, targets, ignore_index)
@@ -94,7 +107,12 @@ def _reduced(losses: Tensor, divisor: Tensor | None) -> Tensor:
 
 
 def linear_cross_entropy(
-    hidden: Tensor, weight: Tensor, target: Tensor, *, bias: Tensor | None = None, ignore_index: int = -100,
+    hidden: Tensor,
+    weight: Tensor,
+    target: Tensor,
+    *,
+    bias: Tensor | None = None,
+    ignore_index: int = -100,
     reduction: str = "mean",
 ) -> Tensor:
     """F.cross_entropy(F.linear(hidden, weight, bias), target), in float32, without holding all the logits.
@@ -117,7 +135,9 @@ def linear_cross_entropy(
     check_values(in_range | ignored, "a target label is out of range: it is neither a class nor ignore_index")
 
     if not runs_kernels(hidden):
-        return reference.linear_cross_entropy(hidden, weight, target, bias=bias, ignore_index=ignore_index, reduction=reduction)
+        return reference.linear_cross_entropy(
+            hidden, weight, target, bias=bias, ignore_index=ignore_index, reduction=reduction
+        )
 
     args = (hidden.reshape(targets.shape[0], width), weight, bias, targets, ignore_index)
     differentiable = needs_grad(hidden, weight, bias)

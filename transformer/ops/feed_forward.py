@@ -16,9 +16,17 @@ from .launching import filled_by
 
 @filled_by("feed_forward:forward")
 def feed_forward_up(
-    x: Tensor, w_up: Tensor, w_gate: Tensor | None, b_up: Tensor | None, b_gate: Tensor | None,
-    seed: Tensor | None, dropout_p: float, activation: str, *, keep_inputs: bool,
-) -> tuple[Tensor, Tensor | None, Tensor | None]:  # fmt: skip
+    x: Tensor,
+    w_up: Tensor,
+    w_gate: Tensor | None,
+    b_up: Tensor | None,
+    b_gate: Tensor | None,
+    seed: Tensor | None,
+    dropout_p: float,
+    activation: str,
+    *,
+    keep_inputs: bool,
+) -> tuple[Tensor, Tensor | None, Tensor | None]:
     """The hidden layer and, to keep for the backward pass, the up and gate projections that it came from."""
     hidden = x.new_empty((x.shape[0], w_up.shape[0]))
     return hidden, empty_if(keep_inputs, hidden), empty_if(keep_inputs and w_gate is not None, hidden)
@@ -26,20 +34,42 @@ def feed_forward_up(
 
 @filled_by("feed_forward:backward")
 def feed_forward_backward(
-    d_out: Tensor, w_down: Tensor, up: Tensor, gate: Tensor | None, seed: Tensor | None, dropout_p: float,
-    activation: str, *, wanted: list[bool],
-) -> tuple[Tensor | None, Tensor | None, Tensor | None, Tensor | None, Tensor | None]:  # fmt: skip
+    d_out: Tensor,
+    w_down: Tensor,
+    up: Tensor,
+    gate: Tensor | None,
+    seed: Tensor | None,
+    dropout_p: float,
+    activation: str,
+    *,
+    wanted: list[bool],
+) -> tuple[Tensor | None, Tensor | None, Tensor | None, Tensor | None, Tensor | None]:
     """The hidden layer again, the gradients of `up` and `gate`, and those of their biases."""
     want_hidden, want_projections, *want_biases = wanted
     d_b_up, d_b_gate = (up.new_empty(up.shape[1]) if want else None for want in want_biases)
-    return empty_if(want_hidden, up), empty_if(want_projections, up), empty_if(want_projections, gate), d_b_up, d_b_gate
+    return (
+        empty_if(want_hidden, up),
+        empty_if(want_projections, up),
+        empty_if(want_projections, gate),
+        d_b_up,
+        d_b_gate,
+    )
 
 
 class _FeedForward(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any, w_down: Tensor, b_down: Tensor | None, x: Tensor, w_up: Tensor, w_gate: Tensor | None,
-        b_up: Tensor | None, b_gate: Tensor | None, seed: Tensor | None, dropout_p: float, activation: str,
+        ctx: Any,
+        w_down: Tensor,
+        b_down: Tensor | None,
+        x: Tensor,
+        w_up: Tensor,
+        w_gate: Tensor | None,
+        b_up: Tensor | None,
+        b_gate: Tensor | None,
+        seed: Tensor | None,
+        dropout_p: float,
+        activation: str,
     ) -> Tensor:
         hidden, up, gate = feed_forward_up(x, w_up, w_gate, b_up, b_gate, seed, dropout_p, activation, keep_inputs=True)
         ctx.save_for_backward(x, w_up, w_gate, w_down, up, gate, seed)
@@ -69,8 +99,16 @@ class _FeedForward(torch.autograd.Function):
 
 
 def feed_forward(
-    x: Tensor, w_up: Tensor, w_down: Tensor, b_up: Tensor | None = None, b_down: Tensor | None = None, *,
-    activation: str = "gelu", w_gate: Tensor | None = None, b_gate: Tensor | None = None, dropout_p: float = 0.0,
+    x: Tensor,
+    w_up: Tensor,
+    w_down: Tensor,
+    b_up: Tensor | None = None,
+    b_down: Tensor | None = None,
+    *,
+    activation: str = "gelu",
+    w_gate: Tensor | None = None,
+    b_gate: Tensor | None = None,
+    dropout_p: float = 0.0,
 ) -> Tensor:
     """down(dropout(activation(up(x)))) or, with `w_gate`, down(dropout(activation(gate(x)) × up(x))).
 
@@ -100,7 +138,16 @@ def feed_forward(
         )
 
     rows = x.reshape(math.prod(leading), width)
-    args = (rows, w_up, w_gate, contiguous(b_up), contiguous(b_gate), dropout_seed(dropout_p, x), float(dropout_p), activation)
+    args = (
+        rows,
+        w_up,
+        w_gate,
+        contiguous(b_up),
+        contiguous(b_gate),
+        dropout_seed(dropout_p, x),
+        float(dropout_p),
+        activation,
+    )
     if needs_grad(x, w_up, w_down, b_up, b_down, w_gate, b_gate):
         out = apply(_FeedForward, w_down, b_down, *args)
     else:

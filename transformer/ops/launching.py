@@ -42,8 +42,12 @@ def _schema_of(function: Callable[..., Any]) -> str:
 @cache
 def _launcher(path: str) -> Callable[..., None]:
     """Imported on first use, so that a program can still choose Triton's interpreter after importing us."""
+    from ..kernels.configs import INTERPRETING
+    from ..kernels.interpreter import brisk_interpreter
+
     module, name = path.split(":")
-    return getattr(importlib.import_module(f"..kernels.{module}", __package__), name)
+    launcher = getattr(importlib.import_module(f"..kernels.{module}", __package__), name)
+    return brisk_interpreter()(launcher) if INTERPRETING else launcher
 
 
 def filled_by(path: str) -> Callable[[Allocate], Allocate]:

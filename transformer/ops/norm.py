@@ -20,9 +20,16 @@ _AUTOCAST_WIDENS_RMS_NORM = torch._C._dispatch_has_kernel_for_dispatch_key("aten
 
 @filled_by("norm:forward")
 def norm_forward(
-    x: Tensor, residual: Tensor | None, weight: Tensor | None, bias: Tensor | None, eps: float, centred: bool,
-    *, out_dtype: torch.dtype, keep_stats: bool,
-) -> tuple[Tensor, Tensor | None, Tensor | None]:  # fmt: skip
+    x: Tensor,
+    residual: Tensor | None,
+    weight: Tensor | None,
+    bias: Tensor | None,
+    eps: float,
+    centred: bool,
+    *,
+    out_dtype: torch.dtype,
+    keep_stats: bool,
+) -> tuple[Tensor, Tensor | None, Tensor | None]:
     summed = None if residual is None else x.new_empty(x.shape, dtype=torch.promote_types(x.dtype, residual.dtype))
     stats = x.new_empty((math.prod(x.shape[:-1]), 2), dtype=torch.float32) if keep_stats else None
     return x.new_empty(x.shape, dtype=out_dtype), summed, stats
@@ -30,10 +37,18 @@ def norm_forward(
 
 @filled_by("norm:backward")
 def norm_backward(
-    d_out: Tensor, d_summed: Tensor | None, x: Tensor, weight: Tensor | None, stats: Tensor, centred: bool,
-    *, dx_dtype: torch.dtype | None, copy_dtype: torch.dtype | None, want_weight: bool,
+    d_out: Tensor,
+    d_summed: Tensor | None,
+    x: Tensor,
+    weight: Tensor | None,
+    stats: Tensor,
+    centred: bool,
+    *,
+    dx_dtype: torch.dtype | None,
+    copy_dtype: torch.dtype | None,
+    want_weight: bool,
     bias_dtype: torch.dtype | None,
-) -> tuple[Tensor | None, Tensor | None, Tensor | None, Tensor | None]:  # fmt: skip
+) -> tuple[Tensor | None, Tensor | None, Tensor | None, Tensor | None]:
     dx, copy = empty_if(dx_dtype is not None, x, dx_dtype), empty_if(copy_dtype is not None, x, copy_dtype)
     d_bias = None if bias_dtype is None else x.new_empty(x.shape[-1], dtype=bias_dtype)
     return dx, copy, empty_if(want_weight, weight), d_bias
@@ -42,8 +57,14 @@ def norm_backward(
 class _Norm(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any, x: Tensor, residual: Tensor | None, weight: Tensor | None, bias: Tensor | None, eps: float,
-        centred: bool, out_dtype: torch.dtype,
+        ctx: Any,
+        x: Tensor,
+        residual: Tensor | None,
+        weight: Tensor | None,
+        bias: Tensor | None,
+        eps: float,
+        centred: bool,
+        out_dtype: torch.dtype,
     ) -> tuple[Tensor, Tensor | None]:
         out, summed, stats = norm_forward(x, residual, weight, bias, eps, centred, out_dtype=out_dtype, keep_stats=True)
         ctx.save_for_backward(x if summed is None else summed, weight, stats)
@@ -62,17 +83,29 @@ class _Norm(torch.autograd.Function):
         # The two addends have one gradient, written twice only if they want it in different dtypes.
         first_dtype = x_dtype or residual_dtype
         dx, copy, d_weight, d_bias = norm_backward(
-            x.new_zeros(()).expand_as(x) if d_out is None else d_out, d_summed, x, weight, stats, ctx.centred,
-            dx_dtype=first_dtype, copy_dtype=None if residual_dtype == first_dtype else residual_dtype,
-            want_weight=weight_dtype is not None, bias_dtype=bias_dtype,
-        )  # fmt: skip
+            x.new_zeros(()).expand_as(x) if d_out is None else d_out,
+            d_summed,
+            x,
+            weight,
+            stats,
+            ctx.centred,
+            dx_dtype=first_dtype,
+            copy_dtype=None if residual_dtype == first_dtype else residual_dtype,
+            want_weight=weight_dtype is not None,
+            bias_dtype=bias_dtype,
+        )
         d_residual = dx if copy is None else copy
-        return dx if x_dtype else None, d_residual if residual_dtype else None, d_weight, d_bias, None, None, None
+        return (dx if x_dtype else None, d_residual if residual_dtype else None, d_weight, d_bias, None, None, None)
 
 
 def _norm(
-    x: Tensor, weight: Tensor | None, bias: Tensor | None, eps: float, residual: Tensor | None,
-    out_dtype: torch.dtype | None, centred: bool,
+    x: Tensor,
+    weight: Tensor | None,
+    bias: Tensor | None,
+    eps: float,
+    residual: Tensor | None,
+    out_dtype: torch.dtype | None,
+    centred: bool,
 ) -> Any:
     check_rows("x", x)
     width = x.shape[-1]
@@ -106,8 +139,13 @@ def _norm(
 
 
 def layer_norm(
-    x: Tensor, weight: Tensor | None = None, bias: Tensor | None = None, *, eps: float = 1e-5,
-    residual: Tensor | None = None, out_dtype: torch.dtype | None = None,
+    x: Tensor,
+    weight: Tensor | None = None,
+    bias: Tensor | None = None,
+    *,
+    eps: float = 1e-5,
+    residual: Tensor | None = None,
+    out_dtype: torch.dtype | None = None,
 ) -> Any:
     """Normalise the last axis of `x` to zero mean and unit variance, in float32, then scale and shift it.
 
@@ -118,7 +156,11 @@ def layer_norm(
 
 
 def rms_norm(
-    x: Tensor, weight: Tensor | None = None, *, eps: float = 1e-6, residual: Tensor | None = None,
+    x: Tensor,
+    weight: Tensor | None = None,
+    *,
+    eps: float = 1e-6,
+    residual: Tensor | None = None,
     out_dtype: torch.dtype | None = None,
 ) -> Any:
     """As `layer_norm`, but divides by the root mean square, without centring."""

@@ -1,0 +1,191 @@
+"""Train a decoder on a text file, in which blank lines separate the documents.
+
+python examples/train.py book.txt --out my-model
+torchrun --nproc-per-node 8 examples/train.py book.txt --out my-model --model openai-community/gpt2
+tritonformer generate "Once upon a time" --model my-model
+"""
+
+import math
+import os
+import re
+import signal
+import sys
+import threading
+import time
+from pathlib import Path
+from typing import Annotated, NamedTuple
+
+import torch
+import torch.distributed as dist
+import typer
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
+from torch import Tensor, nn
+
+import tritonformer as tf
+
+END = "<|endoftext|>"
+RANK, WORLD = int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1))
+
+
+class Corpus(NamedTuple):
+    """Documents packed end to end, and the document that each token belongs to."""
+
+    tokens: Tensor
+    documents: Tensor
+
+    def windows(self, starts: Tensor, length: int, device: torch.device) -> dict[str, Tensor]:
+        index = starts[:, None] + torch.arange(length)
+        ids = self.tokens[index].to(device)
+        return {"input_ids": ids, "labels": ids, "segment_ids": self.documents[index].to(device)}
+
+
+def read_documents(file: Path) -> list[str]:
+    try:
+        text = file.read_text(encoding="utf-8-sig")
+    except UnicodeDecodeError as error:
+        raise ValueError(f"{file} is not UTF-8 text: {error}") from error
+    if not text.strip():
+        raise ValueError(f"{file} is empty")
+    return re.split(r"\n\s*\n", text.strip())
+
+
+def from_scratch(documents: list[str], length: int, width: int, layers: int) -> tuple[tf.Decoder, Tokenizer]:
+    tokenizer = Tokenizer(models.BPE())
+    tokenizer.pre_tokenizer, tokenizer.decoder = (
+        pre_tokenizers.ByteLevel(add_prefix_space=False),
+        decoders.ByteLevel(),
+    )
+    alphabet = pre_tokenizers.ByteLevel.alphabet()
+    trainer = trainers.BpeTrainer(vocab_size=512, special_tokens=[END], initial_alphabet=alphabet, show_progress=False)
+    tokenizer.train_from_iterator(documents, trainer)
+    config = tf.Config(
+        vocab_size=tokenizer.get_vocab_size(),
+        context=max(length, 1024),
+        width=width,
+        n_layers=layers,
+        n_heads=max(width // 64, 1),
+        positions="rotary",
+        norm="rms",
+        eos_token_ids=(tokenizer.token_to_id(END),),
+    )
+    return tf.Decoder(config), tokenizer
+
+
+def split(
+    file: Path, documents: list[str], tokenizer: Tokenizer, config: tf.Config, length: int
+) -> tuple[Corpus, Corpus]:
+    """The tokens to train on, and the last twentieth, held out."""
+    encoded = [[*encoding.ids, *config.eos_token_ids[:1]] for encoding in tokenizer.encode_batch(documents)]
+    tokens = torch.tensor([token for document in encoded for token in document])
+    owners = torch.repeat_interleave(torch.tensor([len(document) for document in encoded]))
+    if len(tokens) < 2 * length:
+        raise ValueError(f"{file} is too short: it has {len(tokens)} tokens, and --length {length} needs {2 * length}")
+    cut = len(tokens) - max(len(tokens) // 20, length)
+    return Corpus(tokens[:cut], owners[:cut]), Corpus(tokens[cut:], owners[cut:])
+
+
+def loss_of(model: nn.Module, batch: dict[str, Tensor]) -> Tensor:
+    with torch.autocast("cuda", torch.bfloat16, enabled=batch["input_ids"].is_cuda):
+        return model(**batch).loss
+
+
+@torch.no_grad()
+def held_out_loss(model: tf.Decoder, corpus: Corpus, length: int, batch_size: int) -> float:
+    starts = torch.arange(0, len(corpus.tokens) - length + 1, length)[: 8 * batch_size]
+    model.eval()
+    total = sum(
+        loss_of(model, corpus.windows(part, length, model.device)).item() * len(part)
+        for part in starts.split(batch_size)
+    )
+    model.train()
+    return total / len(starts)
+
+
+def main(
+    file: Path,
+    out: Annotated[Path, typer.Option(help="The folder to save the model in.")],
+    model: Annotated[str | None, typer.Option(help="Start from this hub name or folder, not from scratch.")] = None,
+    overwrite: Annotated[bool, typer.Option(help="Allow --out to be a folder that is in use.")] = False,
+    steps: Annotated[int, typer.Option(min=1)] = 300,
+    batch_size: Annotated[int, typer.Option(min=1, help="Rows for each process.")] = 16,
+    length: Annotated[int, typer.Option(min=2, help="Tokens in a row.")] = 64,
+    learning_rate: Annotated[float | None, typer.Option(min=0, help="3e-3 from scratch, else 5e-5.")] = None,
+    width: Annotated[int, typer.Option(min=2)] = 128,
+    layers: Annotated[int, typer.Option(min=1)] = 2,
+    save_every: Annotated[int, typer.Option(min=1, help="Steps between saves.")] = 100,
+    seed: int = 0,
+) -> None:
+    """Train a decoder on FILE, in which blank lines separate the documents."""
+    if out.exists() and any(out.iterdir()) and not overwrite:
+        raise FileExistsError(f"{out} already exists and is not empty; pass --overwrite to save into it")
+    documents = read_documents(file)
+    device = torch.device(f"cuda:{os.environ.get('LOCAL_RANK', 0)}" if torch.cuda.is_available() else "cpu")
+    torch.manual_seed(seed)
+    decoder, tokenizer = (
+        (tf.load(model, dtype=torch.float32), tf.load_tokenizer(model))
+        if model
+        else from_scratch(documents, length, width, layers)
+    )
+    if not isinstance(decoder, tf.Decoder):
+        raise ValueError(f"{model} is not a decoder")
+    training, held_out = split(file, documents, tokenizer, decoder.config, length)
+
+    trained: nn.Module = decoder.to(device).train()
+    if WORLD > 1:
+        dist.init_process_group(device_id=device if device.type == "cuda" else None)
+        trained = nn.parallel.DistributedDataParallel(decoder)
+    torch.manual_seed(seed + RANK)
+    peak_rate = (5e-5 if model else 3e-3) if learning_rate is None else learning_rate
+    optimizer = torch.optim.AdamW(decoder.parameters(), peak_rate, betas=(0.9, 0.95), fused=True)
+    schedule = torch.optim.lr_scheduler.LambdaLR(
+        optimizer, lambda step: min((step + 1) / math.ceil(steps / 15), 1 - step / steps)
+    )
+
+    # Ctrl-C only asks to stop, so that the model is saved between steps, and every process stops at the same one.
+    interrupted = threading.Event()
+    signal.signal(signal.SIGINT, lambda *_: interrupted.set())
+    columns = (BarColumn(), MofNCompleteColumn(), TextColumn("{task.description}"), TimeRemainingColumn())
+    with Progress(*columns, disable=RANK > 0) as progress:
+
+        def save(step: int) -> None:
+            if RANK == 0:
+                loss = held_out_loss(decoder, held_out, length, batch_size)
+                if not math.isfinite(loss):
+                    raise ValueError(
+                        f"the loss is {loss} at step {step}, so that model was not saved; lower --learning-rate"
+                    )
+                decoder.save(out, tokenizer)
+                progress.console.print(f"step {step}: held-out loss {loss:.3f}, saved", highlight=False)
+
+        save(0)  # finds out at once if the folder cannot be written
+        bar, started = progress.add_task("", total=steps), time.perf_counter()
+        for step in range(1, steps + 1):
+            starts = torch.randint(len(training.tokens) - length + 1, (batch_size,))
+            loss = loss_of(trained, training.windows(starts, length, device))
+            loss.backward()
+            nn.utils.clip_grad_norm_(decoder.parameters(), 1.0)
+            optimizer.step()
+            optimizer.zero_grad()
+            schedule.step()
+
+            news = torch.stack((loss.detach() / WORLD, loss.new_tensor(interrupted.is_set())))
+            if WORLD > 1:
+                dist.all_reduce(news)
+            mean_loss, stop = news.tolist()
+            speed = step * batch_size * length * WORLD / (time.perf_counter() - started)
+            progress.update(bar, advance=1, description=f"loss {mean_loss:.3f}  {speed:,.0f} tokens/s")
+            if stop or step % save_every == 0 or step == steps:
+                save(step)
+            if stop:
+                break
+    if WORLD > 1:
+        dist.barrier()
+        dist.destroy_process_group()
+
+
+if __name__ == "__main__":
+    try:
+        typer.run(main)
+    except (ValueError, OSError) as error:
+        sys.exit(f"error: {error}")

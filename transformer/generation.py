@@ -1,0 +1,178 @@
+"""Token-by-token generation. All of its state lives on the device, so that a step replays as one CUDA graph."""
+
+import math
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .nn.stacks import Generative, Step
+
+STEPS_BETWEEN_STOP_CHECKS = 8
+MIN_STEPS_TO_CAPTURE = 4  # capturing costs about as much as this many eager steps
+
+
+@dataclass(frozen=True)
+class Sampling:
+    temperature: float = 0.0
+    top_k: int | None = None
+    top_p: float | None = None
+
+    def __post_init__(self) -> None:
+        if not 0 <= self.temperature < math.inf:
+            raise ValueError(f"temperature must be finite and at least 0, not {self.temperature}")
+        if self.top_k is not None and not (isinstance(self.top_k, int) and self.top_k >= 1):
+            raise ValueError(f"top_k must be an integer of at least 1, not {self.top_k}")
+        if self.top_p is not None and not 0 < self.top_p <= 1:
+            raise ValueError(f"top_p must be above 0 and at most 1, not {self.top_p}")
+
+    def pick(self, logits: Tensor, draws: Tensor) -> Tensor:
+        """A token for each row of `logits`: where its uniform draw, [B, 1], falls in the filtered distribution."""
+        logits, tokens = logits.float(), None
+        if self.top_k is not None:
+            logits, tokens = logits.topk(min(self.top_k, logits.shape[1]))
+        elif self.top_p is not None:
+            logits, tokens = logits.sort(descending=True)
+        shares = ((logits - logits.amax(1, keepdim=True)) / max(self.temperature, 1e-30)).softmax(1)
+        reached = shares.cumsum(1)
+        last = reached.new_full((len(reached), 1), reached.shape[1] - 1, dtype=torch.long)
+        if self.top_p is not None:
+            last = last.minimum((reached < self.top_p).sum(1, keepdim=True))
+        choice = last.minimum((reached <= draws * reached.gather(1, last)).sum(1, keepdim=True))
+        return (choice if tokens is None else tokens.gather(1, choice))[:, 0]
+
+
+def _end_tokens(eos_token_id: Any, model: Generative) -> list[int]:
+    if eos_token_id is ...:
+        return list(model.config.eos_token_ids)
+    ids = [] if eos_token_id is None else torch.as_tensor(eos_token_id).flatten().tolist()
+    if not all(isinstance(token, int) and 0 <= token < (model.config.vocab_size or 0) for token in ids):
+        raise ValueError(f"eos_token_id must be None or ids in the model's vocabulary, not {eos_token_id}")
+    return ids
+
+
+@contextmanager
+def _evaluating(model: Generative) -> Iterator[None]:
+    """No dropout and no gradients, and afterwards each module's mode as it was."""
+    training = [module for module in model.modules() if module.training] if model.training else []
+    for module in training:
+        module.training = False
+    try:
+        with torch.no_grad():
+            yield
+    finally:
+        for module in training:
+            module.training = True
+
+
+def capture(step: Callable[[], None], device: torch.device) -> Callable[[], None]:
+    """Record `step`, which must have run before so that its kernels are compiled, without running it."""
+    graph = torch.cuda.CUDAGraph()
+    # Autocast's cached weights could be freed while the graph still reads them.
+    uncached = torch.autocast("cuda", torch.get_autocast_dtype("cuda"), torch.is_autocast_enabled("cuda"), False)
+    with (
+        torch.cuda.device(device),
+        uncached,
+        torch.cuda.graph(graph, stream=torch.cuda.Stream(), capture_error_mode="thread_local"),
+    ):
+        step()
+    return graph.replay
+
+
+class Generation:
+    """One call of `generate` or `stream`. Making it checks the arguments, reads the prompts and picks a first token."""
+
+    def __init__(
+        self,
+        model: Generative,
+        input_ids: Tensor,
+        attention_mask: Tensor | None,
+        n_new: int,
+        sampling: Sampling,
+        generator: torch.Generator | None,
+        eos_token_id: Any,
+    ) -> None:
+        if not (isinstance(n_new, int) and n_new >= 0):
+            raise ValueError(f"max_new_tokens must be an integer of at least 0, not {n_new}")
+        layout = model.lay_out(input_ids, None, attention_mask)
+        real = torch.ones_like(input_ids, dtype=torch.bool) if layout.mask is None else layout.mask
+        lengths = real.sum(1)
+        longest = _check_prompts(input_ids, real, lengths, model.config.vocab_size or 0)
+        end_tokens = _end_tokens(eos_token_id, model)
+
+        self.model, self.sampling, self.n_new, self.can_end = model, sampling, n_new, bool(end_tokens)
+        self.next_logits: Step
+        with _evaluating(model):
+            logits, self.next_logits = model.start_decoding(input_ids, layout, lengths, longest, n_new)
+        pad_token = model.config.pad_token_id
+        self.pad_token = (
+            pad_token if pad_token is not None and 0 <= pad_token < logits.shape[1] else [*end_tokens, 0][0]
+        )
+        self.end_tokens = lengths.new_tensor(end_tokens)
+        self.latest = torch.zeros_like(lengths)
+        self.ended = torch.zeros_like(lengths, dtype=torch.bool)
+        self.tokens = lengths.new_zeros(len(lengths), n_new)
+        self.column = lengths.new_zeros(1)
+        # Drawn ahead, so that a step holds no random state, and the generator may be on any device.
+        self.draws: Tensor | None = None
+        if sampling.temperature > 0:
+            device = lengths.device if generator is None else generator.device
+            self.draws = torch.rand(n_new, len(lengths), generator=generator, device=device, dtype=torch.float32).to(
+                lengths.device
+            )
+        if n_new > 0:
+            self._append(logits)
+
+    def _append(self, logits: Tensor) -> None:
+        chosen = logits.argmax(1) if self.draws is None else self.sampling.pick(logits, self.draws[self.column].T)
+        if self.can_end:
+            chosen = chosen.masked_fill(self.ended, self.pad_token)
+            self.ended |= (chosen[:, None] == self.end_tokens).any(1)
+        self.latest.copy_(chosen)
+        self.tokens.index_copy_(1, self.column, chosen[:, None])
+        self.column += 1
+
+    def step(self) -> None:
+        """Append one token to every row. This is all that a CUDA graph holds."""
+        with _evaluating(self.model):
+            self._append(self.next_logits(self.latest))
+
+    def _columns(self, steps_between_stop_checks: int) -> Iterator[int]:
+        """Each column of `tokens` once it is made."""
+        step: Callable[[], None] = self.step
+        for column in range(self.n_new):
+            if column == 2 and self.tokens.is_cuda and self.n_new - column >= MIN_STEPS_TO_CAPTURE:
+                step = capture(self.step, self.tokens.device)
+            if column > 0:
+                step()
+            yield column
+            if self.can_end and (column + 1) % steps_between_stop_checks == 0 and self.ended.all():
+                return
+
+    def stream(self) -> Iterator[Tensor]:
+        return (self.tokens[:, column].clone() for column in self._columns(1))
+
+    def complete(self) -> Tensor:
+        tokens = self.tokens[:, : len(list(self._columns(STEPS_BETWEEN_STOP_CHECKS)))]
+        if self.can_end:
+            all_ended = ((tokens[:, :, None] == self.end_tokens).any(2).cumsum(1) > 0).all(0)
+            tokens = tokens[:, : int((~all_ended).sum()) + 1]
+        return tokens.contiguous()
+
+
+def _check_prompts(input_ids: Tensor, real: Tensor, lengths: Tensor, vocab_size: int) -> int:
+    """Returns the longest prompt's length. One read from the device serves every check."""
+    if len(input_ids) == 0:
+        raise ValueError("the batch of prompts is empty")
+    shortest, longest, lowest, highest = torch.stack(
+        (*lengths.aminmax(), *(input_ids.long() * real).aminmax())
+    ).tolist()
+    if shortest == 0:
+        raise ValueError("a prompt is empty: every row of attention_mask needs at least one real token")
+    if lowest < 0 or highest >= vocab_size:
+        bad = lowest if lowest < 0 else highest
+        raise ValueError(f"token id {bad} is out of range: the model's vocabulary has 0 to {vocab_size - 1}")
+    return longest

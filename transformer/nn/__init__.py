@@ -1,0 +1,1 @@
+"""Modules: the configuration, one block, and the three stacks."""

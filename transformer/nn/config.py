@@ -1,0 +1,130 @@
+"""One configuration for encoders, decoders and encoder-decoders."""
+
+import math
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from ..ops.checks import check_probability
+from ..reference import ACTIVATIONS
+
+CHOICES = {
+    "norm": ("layer", "rms"),
+    "activation": tuple(ACTIVATIONS),
+    "positions": ("none", "sinusoidal", "learned", "rotary", "t5", "alibi"),
+    "head": (
+        None,
+        "none",
+        "next_token",
+        "masked_token",
+        "sequence_classification",
+        "token_classification",
+        "embedding",
+    ),
+    "pooling": (None, "mean", "first", "last"),
+}
+_COUNTS = ("width", "n_layers", "n_heads", "n_labels", "relative_buckets", "relative_max_distance")
+_OPTIONAL_COUNTS = (
+    "vocab_size",
+    "context",
+    "n_kv_heads",
+    "head_size",
+    "ffn_width",
+    "n_decoder_layers",
+    "window",
+    "n_token_types",
+)
+
+
+class RotaryScaling(NamedTuple):
+    """Slows rotation by `factor`: at every frequency or, given `original_context`, as Llama 3 does."""
+
+    factor: float
+    original_context: int | None = None
+    low_frequency_factor: float = 1.0
+    high_frequency_factor: float = 4.0
+
+
+@dataclass(frozen=True, kw_only=True)
+class Config:
+    """The defaults give GPT-2's architecture without dropout. docs/models.md describes every field."""
+
+    width: int
+    n_layers: int
+    n_heads: int
+    vocab_size: int | None = None
+    context: int | None = 1024
+    n_decoder_layers: int | None = None
+
+    n_kv_heads: int | None = None
+    head_size: int | None = None
+    attention_scale: float | None = None
+    window: int | None = None
+    attention_bias: bool = True
+
+    ffn_width: int | None = None
+    activation: str = "gelu_tanh"
+    gated: bool = False
+    ffn_bias: bool = True
+
+    norm: str = "layer"
+    pre_norm: bool = True
+    norm_eps: float = 1e-5
+    norm_gain: bool = True
+    norm_bias: bool = True
+
+    positions: str = "learned"
+    rotary_base: float = 10000.0
+    rotary_scaling: RotaryScaling | None = None
+    relative_buckets: int = 32
+    relative_max_distance: int = 128
+    n_token_types: int | None = None
+    embedding_norm: bool = False
+
+    dropout: float = 0.0
+    attention_dropout: float = 0.0
+    ffn_dropout: float = 0.0
+    embedding_dropout: float = 0.0
+    head_dropout: float = 0.0
+
+    head: str | None = None
+    tie_embeddings: bool = True
+    logit_scale: float = 1.0
+    n_labels: int = 2
+    pooling: str | None = None
+    pooler: bool = False
+    normalize_embedding: bool = False
+
+    eos_token_ids: tuple[int, ...] = ()
+    pad_token_id: int | None = None
+    decoder_start_token_id: int = 0
+
+    def __post_init__(self) -> None:
+        for name, choices in CHOICES.items():
+            if getattr(self, name) not in choices:
+                raise ValueError(f"{name} must be one of {choices}, not {getattr(self, name)!r}")
+        for name in (*_COUNTS, *_OPTIONAL_COUNTS):
+            count = getattr(self, name)
+            if not (type(count) is int and count > 0) and not (count is None and name in _OPTIONAL_COUNTS):
+                raise ValueError(f"{name} must be a positive integer, not {count!r}")
+        for name in ("dropout", "attention_dropout", "ffn_dropout", "embedding_dropout", "head_dropout"):
+            check_probability(name, getattr(self, name))
+        if self.head_size is None and self.width % self.n_heads:
+            raise ValueError(f"n_heads ({self.n_heads}) must divide width ({self.width}), or give head_size")
+        if self.n_heads % self.key_heads:
+            raise ValueError(f"n_kv_heads ({self.key_heads}) must divide n_heads ({self.n_heads})")
+        if self.positions == "rotary" and self.size_of_head % 2:
+            raise ValueError(f"rotary positions need an even head size, not {self.size_of_head}")
+        if self.positions == "learned" and self.context is None:
+            raise ValueError("learned positions need a context")
+        if self.head in ("next_token", "masked_token") and self.vocab_size is None:
+            raise ValueError(f"the {self.head} head needs a vocab_size")
+        if not 0 < self.rotary_base < math.inf:
+            raise ValueError(f"rotary_base must be positive, not {self.rotary_base}")
+
+    @property
+    def key_heads(self) -> int:
+        return self.n_kv_heads or self.n_heads
+
+    @property
+    def size_of_head(self) -> int:
+        return self.head_size or self.width // self.n_heads

@@ -1,0 +1,249 @@
+"""The encoder, the decoder and the encoder-decoder."""
+
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from ..ops.checks import check_tensor
+from .block import Context, CrossAttention
+from .cache import KVCache
+from .config import Config
+from .heads import IGNORED, VocabularyHead
+from .layout import Layout, unpack_weights
+from .model import Model, Output
+from .trunk import Trunk
+
+Step = Callable[[Tensor], Tensor]  # each row's latest token → the logits of its next
+
+
+def _unpacked(states: Sequence[Tensor] | None, layout: Layout) -> tuple[Tensor, ...] | None:
+    return None if states is None else tuple(layout.unpack(state) for state in states)
+
+
+def _unpacked_weights(weights: Sequence[Tensor] | None, queries: Layout, keys: Layout) -> tuple[Tensor, ...] | None:
+    return None if weights is None else tuple(unpack_weights(layer, queries, keys) for layer in weights)
+
+
+class _SingleStack(Model):
+    trunk: Trunk
+
+    def __init__(self, config: Config, causal: bool) -> None:
+        super().__init__(config, {"trunk": Trunk(config, config.n_layers, causal)}, causal)
+
+    def forward(
+        self,
+        input_ids: Tensor | None = None,
+        attention_mask: Tensor | None = None,
+        *,
+        inputs_embeds: Tensor | None = None,
+        token_type_ids: Tensor | None = None,
+        position_ids: Tensor | None = None,
+        segment_ids: Tensor | None = None,
+        labels: Tensor | None = None,
+        output_hidden_states: bool = False,
+        output_attentions: bool = False,
+    ) -> Output:
+        """Arguments mean what they do in transformers. Each run of equal `segment_ids` is a document of its own.
+
+        Padding costs no work and comes back as zeros, and a row's positions count its real tokens alone.
+        """
+        layout = self.lay_out(input_ids, inputs_embeds, attention_mask, segment_ids, keep_rows=output_attentions)
+        positions = self.trunk.positions_of(layout, position_ids)
+        context = self.trunk.context_for(layout, positions, output_attentions)
+        x = self.embed(layout, input_ids, inputs_embeds, token_type_ids)
+        last, every = self.trunk(x, positions, context, output_hidden_states)
+        results: dict[str, Any] = self.apply_head(last, layout, labels)
+        attentions = _unpacked_weights(context.attentions, layout, layout)
+        return Output(layout.unpack(last), hidden_states=_unpacked(every, layout), attentions=attentions, **results)
+
+
+class Generative(Model):
+    """A stack that can continue a sequence. generation.py drives it through `start_decoding`."""
+
+    def generate(
+        self,
+        input_ids: Tensor,
+        attention_mask: Tensor | None = None,
+        *,
+        max_new_tokens: int,
+        temperature: float = 0.0,
+        top_k: int | None = None,
+        top_p: float | None = None,
+        generator: torch.Generator | None = None,
+        eos_token_id: Any = ...,
+    ) -> Tensor:
+        """The new tokens, [B, at most max_new_tokens]. Temperature 0 is greedy. Prompts may be padded on either side.
+
+        A row ends with its first `eos_token_id`: one id, several, None for none, or by default the model's. It
+        is then padded until every row has ended.
+        """
+        from ..generation import Generation, Sampling  # which builds on this module
+
+        sampling = Sampling(temperature, top_k, top_p)
+        return Generation(self, input_ids, attention_mask, max_new_tokens, sampling, generator, eos_token_id).complete()
+
+    def stream(
+        self,
+        input_ids: Tensor,
+        attention_mask: Tensor | None = None,
+        *,
+        max_new_tokens: int,
+        temperature: float = 0.0,
+        top_k: int | None = None,
+        top_p: float | None = None,
+        generator: torch.Generator | None = None,
+        eos_token_id: Any = ...,
+    ) -> Iterator[Tensor]:
+        """The columns of what `generate` returns, each [B], as they are made."""
+        from ..generation import Generation, Sampling
+
+        sampling = Sampling(temperature, top_k, top_p)
+        return Generation(self, input_ids, attention_mask, max_new_tokens, sampling, generator, eos_token_id).stream()
+
+    def start_decoding(
+        self, input_ids: Tensor, layout: Layout, lengths: Tensor, longest: int, n_new: int
+    ) -> tuple[Tensor, Step]:
+        """Read prompts of `lengths` real tokens. Returns the first new token's logits, and the step for the rest."""
+        raise NotImplementedError
+
+    def _cache_for(self, lengths: Tensor, n_given: int, n_new: int) -> KVCache:
+        if not isinstance(self.head, VocabularyHead):
+            raise ValueError("this model has no next_token head, so it cannot generate")
+        limit = self.config.context
+        if limit is not None and n_given + n_new > limit:
+            raise ValueError(
+                f"a prompt of {n_given} tokens and {n_new} new ones do not fit in the model's context of {limit}"
+            )
+        return KVCache(lengths, n_given + max(n_new - 1, 0))
+
+    def _logits(self, hidden: Tensor) -> Tensor:
+        assert self.head is not None
+        return self.head(hidden)["logits"]
+
+    def _step_of(self, trunk: Trunk, cache: KVCache, memory_cache: KVCache | None = None) -> Step:
+        """Shapes and addresses are the same at every step, and nothing is read on the host."""
+        device = cache.lengths.device
+        context = Context()
+        context.is_step, context.cache, context.memory_cache = True, cache, memory_cache
+        context.rows = torch.arange(len(cache.lengths), device=device)[:, None]
+        context.relative_bias = trunk.positions.relative_bias(1, cache.capacity, device)
+        turns = trunk.positions.turns(torch.arange(cache.capacity, device=device))
+
+        def step(tokens: Tensor) -> Tensor:
+            context.slots = cache.lengths[:, None].clone()
+            cache.lengths += 1
+            context.turns = None if turns is None else turns[context.slots]
+            x = self.add_token_types(self.embed_tokens(tokens[:, None]))
+            return self._logits(trunk(x, context.slots, context).last[:, 0])
+
+        return step
+
+
+class Encoder(_SingleStack):
+    """Every token sees every other, as in BERT."""
+
+    def __init__(self, config: Config) -> None:
+        super().__init__(config, causal=False)
+
+
+class Decoder(_SingleStack, Generative):
+    """Every token sees those before it, as in GPT-2 and Llama."""
+
+    def __init__(self, config: Config) -> None:
+        super().__init__(config, causal=True)
+
+    def start_decoding(
+        self, input_ids: Tensor, layout: Layout, lengths: Tensor, longest: int, n_new: int
+    ) -> tuple[Tensor, Step]:
+        cache = self._cache_for(lengths, longest, n_new)
+        context = self.trunk.context_for(layout, layout.positions)
+        context.cache, context.rows, context.slots = cache, layout.rows(), layout.positions
+        hidden = self.trunk(self.embed(layout, input_ids), layout.positions, context).last
+        return self._logits(hidden.flatten(0, 1)[lengths.cumsum(0) - 1]), self._step_of(self.trunk, cache)
+
+
+class EncoderDecoder(Generative):
+    """A decoder that also attends to an encoder's output, as in T5. The two share their token embeddings."""
+
+    encoder: Trunk
+    decoder: Trunk
+
+    def __init__(self, config: Config) -> None:
+        encoder = Trunk(config, config.n_layers, causal=False)
+        decoder = Trunk(config, config.n_decoder_layers or config.n_layers, causal=True, reads_memory=True)
+        super().__init__(config, {"encoder": encoder, "decoder": decoder}, causal=True)
+
+    def forward(
+        self,
+        input_ids: Tensor | None = None,
+        attention_mask: Tensor | None = None,
+        decoder_input_ids: Tensor | None = None,
+        decoder_attention_mask: Tensor | None = None,
+        *,
+        inputs_embeds: Tensor | None = None,
+        decoder_inputs_embeds: Tensor | None = None,
+        labels: Tensor | None = None,
+        output_hidden_states: bool = False,
+        output_attentions: bool = False,
+    ) -> Output:
+        """Arguments mean what they do in transformers: `labels` alone also make the decoder's inputs."""
+        if labels is not None and decoder_input_ids is None and decoder_inputs_embeds is None:
+            check_tensor("labels", labels, labels, "integer")
+            shifted = F.pad(labels[..., :-1], (1, 0), value=self.config.decoder_start_token_id)
+            decoder_input_ids = shifted.masked_fill(shifted == IGNORED, self.config.pad_token_id or 0)
+        source = self.lay_out(input_ids, inputs_embeds, attention_mask, keep_rows=output_attentions)
+        target = self.lay_out(
+            decoder_input_ids, decoder_inputs_embeds, decoder_attention_mask, None, output_attentions, "decoder_"
+        )
+        if source.shape[0] != target.shape[0]:
+            raise ValueError(f"the encoder has a batch of {source.shape[0]}, but the decoder one of {target.shape[0]}")
+
+        positions = self.encoder.positions_of(source, None)
+        encoding = self.encoder.context_for(source, positions, output_attentions)
+        memory, encoder_states = self.encoder(
+            self.embed(source, input_ids, inputs_embeds), positions, encoding, output_hidden_states
+        )
+
+        positions = self.decoder.positions_of(target, None)
+        context = self.decoder.context_for(target, positions, output_attentions)
+        context.memory = memory
+        if source.index is not None or target.index is not None:
+            query_rows, key_rows = target.rows(), source.rows(padding=-2)
+            if len(query_rows) != len(key_rows):  # one side is packed into a single row, so both must be
+                query_rows, key_rows, context.memory = (
+                    tensor.flatten(0, 1)[None] for tensor in (query_rows, key_rows, memory)
+                )
+            context.memory_ids = query_rows, key_rows
+        x = self.embed(target, decoder_input_ids, decoder_inputs_embeds)
+        last, every = self.decoder(x, positions, context, output_hidden_states)
+
+        weights = context.attentions
+        results: dict[str, Any] = self.apply_head(last, target, labels)
+        return Output(
+            target.unpack(last),
+            hidden_states=_unpacked(every, target),
+            attentions=_unpacked_weights(weights and weights[::2], target, target),
+            cross_attentions=_unpacked_weights(weights and weights[1::2], target, source),
+            encoder_last_hidden_state=source.unpack(memory),
+            encoder_hidden_states=_unpacked(encoder_states, source),
+            encoder_attentions=_unpacked_weights(encoding.attentions, source, source),
+            **results,
+        )
+
+    def start_decoding(
+        self, input_ids: Tensor, layout: Layout, lengths: Tensor, longest: int, n_new: int
+    ) -> tuple[Tensor, Step]:
+        cache = self._cache_for(torch.zeros_like(lengths), 1, n_new)
+        positions = self.encoder.positions_of(layout, None)
+        memory = self.encoder(
+            self.embed(layout, input_ids), positions, self.encoder.context_for(layout, positions)
+        ).last
+        memory_cache, rows = KVCache(lengths, longest), layout.rows()
+        for module in self.decoder.modules():
+            if isinstance(module, CrossAttention):
+                memory_cache.write(module, rows, positions, module.keys_values(memory))
+        step = self._step_of(self.decoder, cache, memory_cache)
+        return step(torch.full_like(lengths, self.config.decoder_start_token_id)), step
