@@ -8,7 +8,7 @@ from .tiles import LOG2E
 
 @triton.jit
 def _gated_by_sigmoid(x: tl.tensor, logit: tl.tensor, logit_slope: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
-    gate = 1 / (1 + tl.exp2(-LOG2E * logit))
+    gate = 1 / (1 + tl.exp2(logit * -LOG2E))
     value = x * gate
     return value, gate + value * (1 - gate) * logit_slope
 
@@ -22,7 +22,7 @@ def relu(x: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
 def gelu(x: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
     # Abramowitz and Stegun 26.2.17 gives the normal tail within 7.5e-8, under float32's epsilon. It has no
     # branch, unlike erf, and shares its one exponential with the slope.
-    density = 0.3989422804014327 * tl.exp2(-0.5 * LOG2E * x * x)
+    density = 0.3989422804014327 * tl.exp2(x * x * (-0.5 * LOG2E))
     divisor = 1 + 0.2316419 * tl.abs(x)
     t = tl.rsqrt(divisor * divisor)  # a third of the instructions of a division
     series = 0.319381530 + t * (-0.356563782 + t * (1.781477937 + t * (-1.821255978 + t * 1.330274429)))
@@ -50,7 +50,7 @@ def tanh(x: tl.tensor) -> tl.tensor:
     """Near zero the exponential form cancels, and a soft-cap would magnify that; a series takes over."""
     square = x * x
     series = x + x * square * (-1 / 3 + square * (2 / 15 + square * (-17 / 315 + square * (62 / 2835))))
-    return tl.where(square < 0.0625, series, 1 - 2 / (1 + tl.exp2(2 * LOG2E * x)))
+    return tl.where(square < 0.0625, series, 1 - 2 / (1 + tl.exp2(x * (2 * LOG2E))))
 
 
 ACTIVATIONS = {"relu": relu, "gelu": gelu, "gelu_tanh": gelu_tanh, "silu": silu}

@@ -82,6 +82,11 @@ def options(warps: int = 4, stages: int = 3, fuse: bool = True) -> dict[str, int
     return {"num_warps": warps, "num_stages": stages, "enable_fp_fusion": fuse}
 
 
+def register_cap(device: torch.device, warps: int) -> dict[str, int]:
+    """Lets a program have every register of its processor. Left to itself, ptxas gives one that spills only 32."""
+    return {"maxnreg": min(2048 // warps, 255)} if gpu_of(device).architecture.startswith("sm_") else {}
+
+
 def flavour_of(dtype: torch.dtype) -> str:
     return "float" if dtype is torch.float32 else "half"
 

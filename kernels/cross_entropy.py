@@ -9,7 +9,7 @@ import triton
 import triton.language as tl
 
 from . import configs
-from .matmul import MIN_ROWS_FOR_TMA, products, tile_of_program
+from .matmul import MIN_ROWS_FOR_TMA, STRIP, products, strips, tile_of_program
 from .tiles import INF, LN2, LOG2E, Matrix, load_tile, narrow, store_tile, tile_source
 
 CHUNKS = 6  # each costs a trip through the weight's float32 gradient; fewer would need a larger buffer
@@ -35,7 +35,8 @@ def cross_entropy_rows(
     counted = target != ignore_index
     picked = tl.load(row + target, counted & (target >= 0) & (target < n_classes), other=0.0).to(tl.float32)
 
-    row_max, row_sum = -INF, 0.0
+    row_max = -INF
+    row_sum = 0.0
     for col in range(0, n_classes, BLOCK):
         values = _load_logits(row, col + tl.arange(0, BLOCK), n_classes, n_padded)
         new_max = tl.maximum(row_max, tl.max(values))
@@ -68,9 +69,12 @@ def cross_entropy_weight_gradient(
         None, row, col, n_tokens, False, True, False, ROWS, COLS, DEPTH, PRECISION,
     )
     target = Matrix(d_weight, (width, 1), None, None, n_classes, width)
-    if accumulate != 0:
-        total += load_tile(target, row, col, ROWS, COLS)
-    store_tile(target, row, col, total)
+    parts = strips(total)
+    for INDEX in tl.static_range(COLS // STRIP):
+        part = parts[INDEX]
+        if accumulate != 0:
+            part += load_tile(target, row, col + INDEX * STRIP, ROWS, STRIP)
+        store_tile(target, row, col + INDEX * STRIP, part)
 
 
 def _add_weight_gradient(

@@ -13,11 +13,9 @@ import triton.language as tl
 from . import configs
 from .activations import ACTIVATIONS
 from .dropout import Dropout, dropout_of, kept
-from .matmul import MIN_ROWS_FOR_TMA, products, strips, tile_of_program
+from .matmul import MIN_ROWS_FOR_TMA, STRIP, products, strips, tile_of_program
 from .partial_sums import sum_partials
 from .tiles import Matrix, load_tile, store_tile, tile_source
-
-STRIP = tl.constexpr(32)  # columns that an epilogue takes at once; see `strips`
 
 
 class Spot(NamedTuple):
@@ -72,7 +70,7 @@ def feed_forward_up(
         Matrix(w_gate, w_gate_strides, None, None, n_hidden, width),
         row, col, width, w_gate is not None, False, True, ROWS, COLS, DEPTH, PRECISION,
     )
-    up_strips, gate_strips = strips(ups, STRIP), strips(gates, STRIP)
+    up_strips, gate_strips = strips(ups), strips(gates)
     for INDEX in tl.static_range(COLS // STRIP):
         spot = Spot(row, col + INDEX * STRIP, n_rows, n_hidden)
         up = _biased(up_strips[INDEX], b_up, spot)
@@ -108,7 +106,7 @@ def feed_forward_backward(
         Matrix(w_down, w_down_strides, None, None, width, n_hidden),
         None, row, col, 0 if d_up is None else width, False, False, False, ROWS, COLS, DEPTH, PRECISION,
     )
-    d_hidden_strips = strips(d_hiddens, STRIP)
+    d_hidden_strips = strips(d_hiddens)
     for INDEX in tl.static_range(COLS // STRIP):
         spot = Spot(row, col + INDEX * STRIP, n_rows, n_hidden)
         factor = _dropout_factor(dropout, spot, ROWS)

@@ -1,4 +1,4 @@
-"""Spare Triton's interpreter the bookkeeping that takes two thirds of its time and changes no result."""
+"""Make Triton's interpreter three times as fast, by skipping bookkeeping that changes no result, and mend its loops."""
 
 import dataclasses
 from collections.abc import Iterator
@@ -10,10 +10,17 @@ from unittest.mock import patch
 from triton.runtime import interpreter
 
 _numpy_dtype_of_scalar = cache(interpreter._get_np_dtype)
+_patch_tensor = interpreter._patch_lang_tensor
 
 
 def _numpy_dtype(dtype: Any) -> Any:
     return _numpy_dtype_of_scalar(interpreter.tl.uint64 if dtype.scalar.is_ptr() else dtype.scalar)
+
+
+def _patch_tensor_and_its_index(tensor: Any, scope: Any) -> None:
+    # Triton 3.6 turns a loop's bound into an int in a way that NumPy 2.4 refuses.
+    _patch_tensor(tensor, scope)
+    scope.set_attr(tensor, "__index__", lambda bound: int(bound.handle.data.item()))
 
 
 @contextmanager
@@ -32,6 +39,7 @@ def brisk_interpreter() -> Iterator[None]:
     with (
         patch.object(interpreter.InterpretedFunction, "__call__", call_helper),
         patch.object(interpreter, "_get_np_dtype", _numpy_dtype),
+        patch.object(interpreter, "_patch_lang_tensor", _patch_tensor_and_its_index),
         # Its overflow checks feed an assert that is off outside debug mode.
         patch.object(builder, "options", dataclasses.replace(builder.options, sanitize_overflow=False)),
     ):

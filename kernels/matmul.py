@@ -6,6 +6,7 @@ import triton.language as tl
 from .tiles import Matrix, dot, load_tile
 
 ROW_TILES_TOGETHER = tl.constexpr(8)
+STRIP = tl.constexpr(32)
 MIN_ROWS_FOR_TMA = 256  # below this, encoding descriptors on the host takes longer than the product
 
 
@@ -13,7 +14,7 @@ MIN_ROWS_FOR_TMA = 256  # below this, encoding descriptors on the host takes lon
 def tile_of_program(n_rows: tl.tensor, n_cols: tl.tensor, ROWS: tl.constexpr, COLS: tl.constexpr) -> tl.tuple:
     """The first row and column of this program's tile. Neighbours form a patch, and share operands in L2."""
     program = tl.program_id(0)
-    per_stripe = ROW_TILES_TOGETHER * tl.cdiv(n_cols, COLS)
+    per_stripe = tl.cdiv(n_cols, COLS) * ROW_TILES_TOGETHER
     first = program // per_stripe * ROW_TILES_TOGETHER
     height = tl.minimum(tl.cdiv(n_rows, ROWS) - first, ROW_TILES_TOGETHER)
     within = program % per_stripe
@@ -48,14 +49,14 @@ def products(
 
 
 @triton.jit
-def strips(tile: tl.tensor, WIDTH: tl.constexpr) -> tl.tuple:
-    """A tile as a tuple of strips of WIDTH columns.
+def strips(tile: tl.tensor) -> tl.tuple:
+    """A tile as a tuple of strips of STRIP columns.
 
     An epilogue that takes them in turn needs few registers. Two programs then fit on a processor, and one's
     epilogue overlaps the other's products.
     """
-    if tile.shape[1] == WIDTH:
+    if tile.shape[1] == STRIP:
         return (tile,)
     else:
         left, right = tile.reshape(tile.shape[0], 2, tile.shape[1] // 2).permute(0, 2, 1).split()
-        return strips(left, WIDTH) + strips(right, WIDTH)
+        return strips(left) + strips(right)

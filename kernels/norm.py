@@ -116,11 +116,12 @@ def _rows_of(tensor: torch.Tensor | None) -> tuple[Any, Any]:
     return rows, rows.stride()
 
 
-def _tiling(kernel: str, x: torch.Tensor) -> tuple[configs.Tiles, int, int]:
-    """The table's tiles, the rows that a program takes at once, and the width padded to a power of two."""
+def _tiling(kernel: str, x: torch.Tensor) -> tuple[configs.Tiles, int, int, dict[str, int]]:
+    """The table's tiles, the rows that a program takes at once, the width as a power of two, and launch options."""
     block = configs.next_power_of_2(x.shape[-1])
     tiles = configs.tiles_for(x.device, kernel, "any", block)
-    return tiles, min(tiles.rows * tiles.cols // block, 64), block
+    options = configs.options(tiles.warps) | (configs.register_cap(x.device, tiles.warps) if block > 8192 else {})
+    return tiles, min(tiles.rows * tiles.cols // block, 64), block, options
 
 
 def forward(
@@ -131,10 +132,10 @@ def forward(
         return
     width = x.shape[-1]
     n_rows = x.numel() // width
-    tiles, rows, block = _tiling("norm_forward", x)
+    _, rows, block, options = _tiling("norm_forward", x)
     norm_forward[(configs.ceil_div(n_rows, rows),)](
         out, summed, stats, *_rows_of(x), *_rows_of(residual), weight, bias, n_rows, eps, centred, rows, width, block,
-        **configs.options(tiles.warps),
+        **options,
     )
 
 
@@ -145,12 +146,12 @@ def backward(
 ) -> None:
     """`x` is what was normalised. `d_residual` is a second copy of `dx`, for a residual of another dtype."""
     n_rows, width = len(stats), x.shape[-1]
-    tiles, rows, block = _tiling("norm_backward", x)
+    tiles, rows, block, options = _tiling("norm_backward", x)
     n_programs = min(configs.ceil_div(n_rows, rows), tiles.depth * configs.gpu_of(x.device).processors)
     partials = [None if total is None else stats.new_empty((n_programs, width)) for total in (d_weight, d_bias)]
     if x.numel() > 0:
         norm_backward[(n_programs,)](
             dx, d_residual, *partials, *_rows_of(d_out), *_rows_of(d_summed), *_rows_of(x), weight, stats, n_rows,
-            centred, rows, width, block, tiles.stages, **configs.options(tiles.warps),
+            centred, rows, width, block, tiles.stages, **options,
         )
     sum_partials(partials, (d_weight, d_bias))

@@ -109,9 +109,9 @@ def dot(a: tl.tensor, b: tl.tensor, total: tl.tensor, PRECISION: tl.constexpr) -
 
 @triton.jit
 def awaited(product: tl.tensor) -> tl.tensor:
-    """Make a loop wait for `product` before it goes round again, by a move that compiles to nothing.
+    """Wait for `product` here, by a move that compiles to nothing, which frees its operands' registers.
 
-    With two accumulators in flight across the back edge, ptxas may serialise every wgmma in the kernel.
+    With two accumulators in flight across a loop's back edge, ptxas may also serialise every wgmma in the kernel.
     """
     if not INTERPRETING and tl.target_info.is_cuda():
         return tl.inline_asm_elementwise("mov.b32 $0, $1;", "=r,r", [product], tl.float32, True, 1)

@@ -3,6 +3,7 @@ import os
 import torch
 
 import tritonformer
+from benchmarks.torch_work import TorchWork
 from benchmarks.work import watch
 from tritonformer import accuracy, reference
 
@@ -49,3 +50,39 @@ def assert_attention(inputs, exact_dtype=torch.float64, **options):
 
 def environment_without_interpreter():
     return {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
+
+
+class forbid_host_reads(TorchWork):
+    """On the CPU too, fails at any op for which a GPU's host would have to wait."""
+
+    READS = ("_local_scalar_dense", "item", "nonzero", "is_nonzero", "equal", "masked_select", "_unique2")
+
+    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+        assert op.overloadpacket.__name__ not in self.READS, f"{op} reads from the device"
+        return super().__torch_dispatch__(op, types, args, kwargs)
+
+
+def tiny(stack, **fields):
+    sizes = {"vocab_size": 50, "width": 32, "n_layers": 1, "n_heads": 2, "ffn_width": 64, "context": 64}
+    model = stack(tritonformer.Config(**sizes | fields))
+    return randomized(model).to(DEVICE).eval()
+
+
+@torch.no_grad()
+def randomized(model):
+    """Fresh models have zero biases, unit gains and nearly uniform attention, which would hide mistakes."""
+    for parameter in model.parameters():
+        parameter.add_(torch.randn_like(parameter) * 0.15)
+    return model
+
+
+def padded_batch(lengths, side="right", vocab_size=50):
+    longest = max(lengths)
+    ids = torch.randint(3, vocab_size, (len(lengths), longest), device=DEVICE)
+    mask = arange(longest) < tensor(lengths)[:, None]
+    return ids, (mask.flip(1) if side == "left" else mask).long()
+
+
+def assert_close(actual, expected):
+    """For whole models in float32, where rounding has passed through several layers."""
+    torch.testing.assert_close(actual, expected, atol=1e-4, rtol=1e-4)

@@ -14,6 +14,7 @@ from .bias_gradient import Inputs, dense_bias_gradient, relative_bias_gradient
 from .cells import Cells, sort_cells
 from .masking import key_band, query_band
 from .plan import KEYS, QUERIES, line_of_program, lines_of, locate, make_plan, needs_plan
+from .row_terms import load_deltas, load_row_stats, new_terms, store_terms
 from .rules import (
     Options,
     Rules,
@@ -27,20 +28,20 @@ from .rules import (
     rules_of,
 )
 from .scores import Tile, boosted, drop, score_gradient, scores_of, survivors
-from .softmax import load_deltas, load_stats, row_values, weights_of
+from .softmax import load_stats, weights_of
 from .walk import FULL, Plan, Walk, advance, count_steps, peek
 
 
 @triton.jit(do_not_specialize=["n_queries", "n_slots"])
 def attention_dq(
-    dq: tl.tensor, dq_strides: tl.tuple, deltas: tl.tensor, d_lse: tl.tensor, stats: tl.tensor,
+    dq: tl.tensor, dq_strides: tl.tuple, terms: tl.tensor, d_lse: tl.tensor, stats: tl.tensor,
     out: tl.tensor, out_strides: tl.tuple, d_out: tl.tensor, d_out_strides: tl.tuple, q: tl.tensor, q_strides: tl.tuple,
     k: tl.tensor, k_strides: tl.tuple, v: tl.tensor, v_strides: tl.tuple, rules: Rules, plan: Plan, n_heads: tl.tensor,
     group: tl.tensor, n_queries: tl.tensor, n_slots: tl.tensor,
     BLOCK_Q: tl.constexpr, BLOCK_K: tl.constexpr, DIM: tl.constexpr, V_DIM: tl.constexpr, BLOCK_D: tl.constexpr,
     BLOCK_V: tl.constexpr, PRECISION: tl.constexpr,
 ) -> None:
-    """Writes `deltas`, which the later passes need, and then dQ if it is wanted."""
+    """Writes `terms`, which the later passes need, and then dQ if it is wanted."""
     n_lines = tl.cdiv(n_queries, BLOCK_Q)
     batch, head, line = line_of_program(n_heads, n_lines)
     line = n_lines - 1 - line  # the last causal rows are the longest, so they start first
@@ -50,12 +51,12 @@ def attention_dq(
 
     d_rows = load_tile(Matrix(d_out, d_out_strides, batch, head, n_queries, V_DIM), query, 0, BLOCK_Q, BLOCK_V)
     rows = load_tile(Matrix(out, out_strides, batch, head, n_queries, V_DIM), query, 0, BLOCK_Q, BLOCK_V)
-    row_max, log_sum = load_stats(rules, scope, stats, queries, True)
+    row_max, log_sum = load_stats(rules, scope, stats, queries)
     delta = tl.sum(rows.to(tl.float32) * d_rows.to(tl.float32), 1)
     if d_lse is not None:
         # The log-sum-exp's slope is the weights. At −inf its incoming gradient may well be NaN.
         delta -= tl.load(d_lse + head_index(scope) * n_queries + queries, row_max < INF, other=0.0)
-    tl.store(row_values(deltas, scope, queries, 0, 1), delta)
+    store_terms(terms, scope, query, row_max, log_sum, delta)
 
     if dq is not None:
         q_rows = load_tile(Matrix(q, q_strides, batch, head, n_queries, DIM), query, 0, BLOCK_Q, BLOCK_D)
@@ -85,7 +86,7 @@ def attention_dq(
 
 @triton.jit(do_not_specialize=["n_queries", "n_slots"])
 def attention_dkdv(
-    dk: tl.tensor, dk_strides: tl.tuple, dv: tl.tensor, dv_strides: tl.tuple, deltas: tl.tensor, stats: tl.tensor,
+    dk: tl.tensor, dk_strides: tl.tuple, dv: tl.tensor, dv_strides: tl.tuple, terms: tl.tensor,
     d_out: tl.tensor, d_out_strides: tl.tuple, q: tl.tensor, q_strides: tl.tuple, k: tl.tensor, k_strides: tl.tuple,
     v: tl.tensor, v_strides: tl.tuple, rules: Rules, plan: Plan, n_heads: tl.tensor, GROUP: tl.constexpr,
     n_queries: tl.tensor, n_slots: tl.tensor,
@@ -120,17 +121,18 @@ def attention_dkdv(
                 d_out_head = Matrix(d_out, d_out_strides, batch, head, n_queries, V_DIM)
                 q_rows = load_tile(q_head, query, 0, BLOCK_Q, BLOCK_D, PHASE != FULL)
                 d_rows = load_tile(d_out_head, query, 0, BLOCK_Q, BLOCK_V, PHASE != FULL)
-                row_max, log_sum = load_stats(rules, scope, stats, queries, PHASE != FULL)
+                row_max, log_sum = load_row_stats(rules, terms, scope, queries)
 
                 products = dot(keys, tl.trans(q_rows), None, PRECISION)  # [BLOCK_K, BLOCK_Q]
                 scores, cap_slope = scores_of(rules, scope, tile, products, PHASE != FULL)
                 weights = weights_of(rules, scores, row_max[None, :], log_sum[None, :])
                 keep = survivors(rules, scope, tile, BLOCK_Q, BLOCK_K)
                 if dv is not None:
-                    d_values = dot(narrow(drop(rules, weights, keep), d_rows.dtype), d_rows, d_values, PRECISION)
+                    kept_weights = narrow(drop(rules, weights, keep), d_rows.dtype)
+                    d_values = awaited(dot(kept_weights, d_rows, d_values, PRECISION))
                 if dk is not None:
                     d_kept = dot(values, tl.trans(d_rows), None, PRECISION)
-                    delta = load_deltas(scope, deltas, queries, PHASE != FULL)
+                    delta = load_deltas(terms, scope, queries)
                     d_scores = score_gradient(rules, weights, d_kept, keep, delta[None, :]) * cap_slope
                     d_keys = awaited(dot(narrow(d_scores, q_rows.dtype), q_rows, d_keys, PRECISION))
 
@@ -167,33 +169,32 @@ def backward(
     long = is_long(q, k)
     planned = long and needs_plan(rules)
     cells = sort_cells(rules) if planned else Cells(None, None)
-    deltas = stats.new_empty((n_batch, n_heads, stats.shape[3]))
+    terms = new_terms(q)
     if long and d_out.stride(3) != 1:
         d_out = d_out.contiguous()  # as from sum(): one copy, or narrow loads on every visit
 
-    if any(gradient is not None for gradient in (dq, dk, d_bias, d_relative_bias)):
-        tiles = attention_tiles("attention_dq", q, v, rules)
-        lines = lines_of(KEYS, q, k, tiles)
-        plan = make_plan(KEYS, lines, q, k, tiles, rules, cells, stats) if planned and dq is not None else None
-        use_tma = long and dq is not None and rules.cache_lengths is None
-        attention_dq[(n_batch * n_heads * lines.count,)](
-            *_with_strides(dq), deltas, None if d_lse is None else d_lse.contiguous(), stats, out, out.stride(),
-            d_out, d_out.stride(), q, q.stride(), *tile_source(k, tiles.cols, head_block(k), use_tma),
-            *tile_source(v, tiles.cols, head_block(v), use_tma), rules, plan, *sizes, tiles.rows, tiles.cols,
-            **launch_constants(q, v, tiles),
-        )
+    tiles = attention_tiles("attention_dq", q, v, rules)
+    lines = lines_of(KEYS, q, k, tiles)
+    plan = make_plan(KEYS, lines, q, k, tiles, rules, cells, stats) if planned and dq is not None else None
+    use_tma = long and dq is not None and rules.cache_lengths is None
+    attention_dq[(n_batch * n_heads * lines.count,)](
+        *_with_strides(dq), terms, None if d_lse is None else d_lse.contiguous(), stats, out, out.stride(),
+        d_out, d_out.stride(), q, q.stride(), *tile_source(k, tiles.cols, head_block(k), use_tma),
+        *tile_source(v, tiles.cols, head_block(v), use_tma), rules, plan, *sizes, tiles.rows, tiles.cols,
+        **launch_constants(q, v, tiles),
+    )
 
     if dk is not None or dv is not None:
         tiles = attention_tiles("attention_dkdv", q, v, rules)
         lines = lines_of(QUERIES, q, k, tiles, owner=k)
         plan = make_plan(QUERIES, lines, q, k, tiles, rules, cells, stats) if planned else None
         attention_dkdv[(n_batch * n_kv_heads * lines.count,)](
-            *_with_strides(dk), *_with_strides(dv), deltas, stats, *tile_source(d_out, tiles.rows, head_block(v), long),
+            *_with_strides(dk), *_with_strides(dv), terms, *tile_source(d_out, tiles.rows, head_block(v), long),
             *tile_source(q, tiles.rows, head_block(q), long), k, k.stride(), v, v.stride(), rules, plan, *sizes,
             tiles.rows, tiles.cols, **launch_constants(q, v, tiles),
         )
 
-    inputs = Inputs(deltas, stats, d_out, q, k, v, rules, cells)
+    inputs = Inputs(terms, stats, d_out, q, k, v, rules, cells)
     if d_bias is not None:
         dense_bias_gradient(d_bias, inputs)
     if d_relative_bias is not None:

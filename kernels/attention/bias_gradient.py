@@ -13,14 +13,15 @@ import triton.language as tl
 from ..tiles import Matrix, addresses, dot, load_tile, store_tile, tile_source
 from .cells import Cells
 from .plan import DIAGONAL, HEADS, KEYS, QUERIES, line_of_program, lines_of, locate, make_plan
+from .row_terms import load_deltas, load_row_stats
 from .rules import Rules, Scope, attention_tiles, head_block, is_long, keys_in_use, launch_constants
 from .scores import Tile, relative_index, score_gradient, scores_of, survivors
-from .softmax import load_deltas, load_stats, weights_of
+from .softmax import weights_of
 from .walk import FULL, Plan, Walk, advance, count_steps, peek
 
 
 class Inputs(NamedTuple):
-    deltas: torch.Tensor
+    terms: torch.Tensor
     stats: torch.Tensor
     d_out: torch.Tensor
     q: torch.Tensor
@@ -52,7 +53,7 @@ def _store_diagonal_sums(
 
 @triton.jit(do_not_specialize=["plane_heads", "n_lines", "n_queries", "n_slots"])
 def attention_bias_gradient(
-    sums: tl.tensor, sums_strides: tl.tuple, deltas: tl.tensor, stats: tl.tensor,
+    sums: tl.tensor, sums_strides: tl.tuple, terms: tl.tensor,
     d_out: tl.tensor, d_out_strides: tl.tuple, q: tl.tensor, q_strides: tl.tuple, k: tl.tensor, k_strides: tl.tuple,
     v: tl.tensor, v_strides: tl.tuple, rules: Rules, plan: Plan, plane_heads: tl.tensor, n_lines: tl.tensor,
     sharing: tl.tensor, n_heads: tl.tensor, group: tl.tensor, n_queries: tl.tensor, n_slots: tl.tensor,
@@ -81,8 +82,8 @@ def attention_bias_gradient(
                 )
                 keys = load_tile(Matrix(k, k_strides, batch, head // group, n_keys, DIM), key, 0, BLOCK_K, BLOCK_D)
                 values = load_tile(Matrix(v, v_strides, batch, head // group, n_keys, V_DIM), key, 0, BLOCK_K, BLOCK_V)
-                row_max, log_sum = load_stats(rules, scope, stats, queries, PHASE != FULL)
-                delta = load_deltas(scope, deltas, queries, PHASE != FULL)
+                row_max, log_sum = load_row_stats(rules, terms, scope, queries)
+                delta = load_deltas(terms, scope, queries)
 
                 scores, _ = scores_of(rules, scope, tile, dot(q_rows, tl.trans(keys), None, PRECISION), PHASE != FULL)
                 weights = weights_of(rules, scores, row_max[:, None], log_sum[:, None])
@@ -103,13 +104,13 @@ def attention_bias_gradient(
 
 
 def _sum_along(along: tl.constexpr, sums: torch.Tensor, inputs: Inputs) -> None:
-    deltas, stats, d_out, q, k, v, rules, cells = inputs
+    terms, stats, d_out, q, k, v, rules, cells = inputs
     tiles = attention_tiles("attention_bias_gradient", q, v, rules)
     lines = lines_of(along, q, k, tiles, owner=sums)
     long = is_long(q, k)
     keys_by_tma = long and rules.cache_lengths is None
     attention_bias_gradient[(lines.n_batch * lines.n_heads * lines.count,)](
-        sums, sums.stride(), deltas, stats, *tile_source(d_out, tiles.rows, head_block(v), long),
+        sums, sums.stride(), terms, *tile_source(d_out, tiles.rows, head_block(v), long),
         *tile_source(q, tiles.rows, head_block(q), long), *tile_source(k, tiles.cols, head_block(k), keys_by_tma),
         *tile_source(v, tiles.cols, head_block(v), keys_by_tma), rules,
         make_plan(along, lines, q, k, tiles, rules, cells, stats), lines.n_heads, lines.count, lines.sharing,
@@ -126,13 +127,13 @@ def dense_bias_gradient(d_bias: torch.Tensor, inputs: Inputs) -> None:
         return
     # A row or column for every head is linear in the length, and keeps the heads running side by side.
     along, shape = (QUERIES, (1, own_keys)) if own_keys > 1 else (KEYS, (n_queries, 1))
-    sums = inputs.deltas.new_empty((n_batch, n_heads, *shape))
+    sums = inputs.terms.new_empty((n_batch, n_heads, *shape))
     _sum_along(along, sums, inputs)
     d_bias.copy_(sums.sum_to_size(d_bias.shape))
 
 
 def relative_bias_gradient(d_relative_bias: torch.Tensor, inputs: Inputs) -> None:
     tiles = attention_tiles("attention_bias_gradient", inputs.q, inputs.v, inputs.rules)
-    sums = inputs.deltas.new_zeros((*inputs.q.shape[:2], tiles.rows // tiles.cols + 1, d_relative_bias.shape[1]))
+    sums = inputs.terms.new_zeros((*inputs.q.shape[:2], tiles.rows // tiles.cols + 1, d_relative_bias.shape[1]))
     _sum_along(DIAGONAL, sums, inputs)
     d_relative_bias.copy_(sums.sum((0, 2)))

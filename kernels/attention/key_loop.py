@@ -28,7 +28,9 @@ def attend(
             count = tl.where(is_faint(rules, lowest), count, 0)
         first, end = count * split // n_splits, count * (split + 1) // n_splits
 
-        if end > first:  # without this guard ptxas serialises the loop's wgmma instructions
+        # Without a guard, ptxas serialises the loop's wgmma instructions. Its first half removes a loop that can
+        # never run, on which Triton 3.6 would crash.
+        if (count > 0) & (end > first):
             peeked = peek(walk, first, PHASE)
             for step in range(first, end):
                 index, peeked = advance(rules, walk, step, peeked, PHASE)

@@ -118,7 +118,7 @@ def _tile_states(
         states = tl.minimum(states, load_overlay(bias_cells, scope, query // CELL, key // CELL))
         if stats is not None:
             # After the forward pass, each row's maximum tells whether its faint tiles carried any weight.
-            row_max, _ = load_stats(rules, scope, stats, query + tl.arange(0, BLOCK_Q)[None, :], True)
+            row_max, _ = load_stats(rules, scope, stats, query + tl.arange(0, BLOCK_Q)[None, :])
             needed = is_faint(rules, tl.min(row_max, 1, keep_dims=True))
             states = tl.where(states == DIMMED, tl.where(needed, MIXED, HIDDEN), states)
     return states
@@ -141,11 +141,9 @@ def attention_plan(
     batch, head, line = line_of_program(plane_heads, n_lines)
     plane = Scope(batch, head, n_heads, n_queries, n_slots, n_slots)
     listing = plan.pointer + tl.program_id(0).to(tl.int64) * plan.line_stride
-    full, edge, faint = (
-        listing + FULL * plan.phase_stride,
-        listing + EDGE * plan.phase_stride,
-        listing + FAINT * plan.phase_stride,
-    )
+    full = listing + plan.phase_stride * FULL
+    edge = listing + plan.phase_stride * EDGE
+    faint = listing + plan.phase_stride * FAINT
     HAS_FAINT: tl.constexpr = bias_cells is not None and stats is None
     column = tl.zeros([1, 1], tl.int32)
 

@@ -3,7 +3,6 @@
 `stats` is float32 [B, H, 2, L]: a row's maximum, and log2 of its sum. One log-sum-exp would not do, since
 next to a maximum of finfo.min the sum rounds away. With a folded scale there is no such bias, and the first
 plane holds the two added up. A row that sees nothing has a maximum of +inf, which makes every weight zero.
-L is padded to whole tiles, so that the backward loops read it with wide, unmasked loads.
 """
 
 from typing import NamedTuple
@@ -14,8 +13,6 @@ import triton.language as tl
 from ..tiles import INF, LN2
 from .rules import Rules, Scope, head_index
 from .scores import boosted, exponent, level_of
-
-ROW_PADDING = tl.constexpr(128)
 
 
 class Running(NamedTuple):
@@ -46,12 +43,8 @@ def absorb(rules: Rules, running: Running, scores: tl.tensor) -> tl.tuple:
 
 
 @triton.jit
-def row_values(
-    buffer: tl.tensor, scope: Scope, queries: tl.tensor, PLANE: tl.constexpr, PLANES: tl.constexpr
-) -> tl.tensor:
-    """Pointers into a buffer of [B, H, PLANES, padded L]."""
-    padded = (scope.n_queries + ROW_PADDING - 1) // ROW_PADDING * ROW_PADDING
-    return buffer + (head_index(scope) * PLANES + PLANE) * padded + queries
+def _stats_of(stats: tl.tensor, scope: Scope, queries: tl.tensor, PLANE: tl.constexpr) -> tl.tensor:
+    return stats + (head_index(scope) * 2 + PLANE) * scope.n_queries + queries
 
 
 @triton.jit
@@ -67,9 +60,9 @@ def finish_softmax(
     if rules.folds_scale:
         row_max += log_sum
     if stats is not None:
-        tl.store(row_values(stats, scope, queries, 0, 2), tl.where(empty, INF, row_max), inside)
+        tl.store(_stats_of(stats, scope, queries, 0), tl.where(empty, INF, row_max), inside)
         if not rules.folds_scale:
-            tl.store(row_values(stats, scope, queries, 1, 2), log_sum, inside)
+            tl.store(_stats_of(stats, scope, queries, 1), log_sum, inside)
     if lse is not None:
         natural = row_max + log_sum * LN2 if not rules.folds_scale else row_max * LN2
         tl.store(lse + head_index(scope) * scope.n_queries + queries, natural, inside)
@@ -77,30 +70,14 @@ def finish_softmax(
 
 
 @triton.jit
-def _load_rows(
-    pointers: tl.tensor, scope: Scope, queries: tl.tensor, past_end: tl.tensor, MAY_OVERHANG: tl.constexpr
-) -> tl.tensor:
-    values = tl.load(pointers)
-    if MAY_OVERHANG:
-        values = tl.where(queries < scope.n_queries, values, past_end)
-    return values
-
-
-@triton.jit
-def load_stats(
-    rules: Rules, scope: Scope, stats: tl.tensor, queries: tl.tensor, MAY_OVERHANG: tl.constexpr
-) -> tl.tuple:
+def load_stats(rules: Rules, scope: Scope, stats: tl.tensor, queries: tl.tensor) -> tl.tuple:
     """Queries past the end read as rows that see nothing."""
-    row_max = _load_rows(row_values(stats, scope, queries, 0, 2), scope, queries, INF, MAY_OVERHANG)
-    if not rules.folds_scale:
-        return row_max, _load_rows(row_values(stats, scope, queries, 1, 2), scope, queries, 0.0, MAY_OVERHANG)
-    else:
+    inside = queries < scope.n_queries
+    row_max = tl.load(_stats_of(stats, scope, queries, 0), inside, other=INF)
+    if rules.folds_scale:
         return row_max, tl.zeros_like(row_max)
-
-
-@triton.jit
-def load_deltas(scope: Scope, deltas: tl.tensor, queries: tl.tensor, MAY_OVERHANG: tl.constexpr) -> tl.tensor:
-    return _load_rows(row_values(deltas, scope, queries, 0, 1), scope, queries, 0.0, MAY_OVERHANG)
+    else:
+        return row_max, tl.load(_stats_of(stats, scope, queries, 1), inside, other=0.0)
 
 
 @triton.jit

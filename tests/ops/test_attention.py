@@ -254,7 +254,7 @@ def test_a_bias_gradient_has_the_shape_of_the_bias(shape):
     ("trained", "passes"),
     [
         ("q", {"dq"}),
-        ("v", {"dkdv"}),
+        ("v", {"dq", "dkdv"}),
         ("k", {"dq", "dkdv"}),
         ("bias", {"dq", "plan", "bias_gradient"}),
         ("relative_bias", {"dq", "plan", "bias_gradient"}),

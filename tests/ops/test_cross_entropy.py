@@ -6,6 +6,7 @@ from hypothesis import strategies as st
 from tests.support import DEVICE, DTYPES, assert_accurate, leaves, randn
 from tritonformer import accuracy, linear_cross_entropy, reference
 from tritonformer.kernels.cross_entropy import cross_entropy_rows
+from tritonformer.kernels.interpreter import brisk_interpreter
 from tritonformer.ops.cross_entropy import REDUCTIONS
 
 
@@ -92,7 +93,8 @@ def test_a_label_out_of_range_is_an_error(label):
 
 def test_the_kernel_reads_nothing_stray_while_that_error_is_on_its_way():
     logits, losses = randn(2, 16), randn(2)
-    cross_entropy_rows[(2,)](losses, logits, torch.tensor([10**9, -(10**9)], device=DEVICE), None, 16, 16, -100, 16)
+    with brisk_interpreter():
+        cross_entropy_rows[(2,)](losses, logits, torch.tensor([10**9, -(10**9)], device=DEVICE), None, 16, 16, -100, 16)
     torch.testing.assert_close(losses, logits.logsumexp(1))
 
 

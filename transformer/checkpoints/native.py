@@ -4,6 +4,7 @@ import dataclasses
 import json
 import os
 import re
+import shutil
 import uuid
 from collections.abc import Callable
 from pathlib import Path
@@ -54,7 +55,7 @@ def read(folder: Path, description: dict[str, Any]) -> tuple[Model, dict[str, Te
     """A model without weights, and the weights for it."""
     if description.get("version") != VERSION:
         raise CheckpointError(
-            f"it has format version {description.get('version')}, and this release reads {VERSION}; upgrade tritonformer"
+            f"its format version is {description.get('version')}, but this release reads {VERSION}; upgrade tritonformer"
         )
     fields = dict(description["config"])
     fields["eos_token_ids"] = tuple(fields.get("eos_token_ids", ()))
@@ -107,6 +108,7 @@ def save(model: Model, destination: Source, tokenizer: "Tokenizer | None") -> No
         save_file(weights, weights_path)
         for name, text in texts.items():
             drafts[name].write_text(text, encoding="utf-8")
+        shutil.copymode(drafts["config.json"], weights_path)  # safetensors makes its file private
         for path in (weights_path, *drafts.values()):
             _flush(path)
         for name, draft in drafts.items():

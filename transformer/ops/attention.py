@@ -14,7 +14,6 @@ from .checks import check_probability, check_tensor
 from .launching import filled_by
 
 MAX_HEAD_SIZE = 256
-STATS_PADDING = 128  # kernels/attention/softmax.py describes the layout
 
 
 def _empty_heads(like: Tensor, size: int) -> Tensor:
@@ -46,8 +45,7 @@ def attention_forward(
     return_lse: bool,
 ) -> tuple[Tensor, Tensor | None, Tensor | None]:
     n_batch, n_heads, n_queries, _ = q.shape
-    padded = (n_queries + STATS_PADDING - 1) // STATS_PADDING * STATS_PADDING
-    stats = q.new_empty((n_batch, n_heads, 2, padded), dtype=torch.float32) if keep_stats else None
+    stats = q.new_empty((n_batch, n_heads, 2, n_queries), dtype=torch.float32) if keep_stats else None
     lse = q.new_empty((n_batch, n_heads, n_queries), dtype=torch.float32) if return_lse else None
     return _empty_heads(q, v.shape[3]), stats, lse
 

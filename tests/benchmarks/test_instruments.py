@@ -1,0 +1,47 @@
+"""The checks that the other tests lean on must themselves be able to fail."""
+
+import pytest
+import torch
+import triton
+import triton.language as tl
+
+from benchmarks.counts import measure
+from tritonformer.accuracy import judge
+
+
+@triton.jit
+def copy(target, source, shift, SIZE: tl.constexpr):
+    offsets = tl.arange(0, SIZE)
+    tl.store(target + offsets, tl.load(source + shift + offsets))
+
+
+@pytest.mark.interpreter
+@pytest.mark.parametrize(("programs", "shift", "message"), [(1, 1, "out of bounds"), (2, 0, "stored to one address")])
+def test_stray_accesses_are_caught(programs, shift, message):
+    with pytest.raises(Exception, match=message):
+        copy[(programs,)](torch.zeros(8), torch.zeros(16)[:8], shift, 8)
+
+
+@pytest.mark.interpreter
+def test_work_is_counted_exactly():
+    a, b = torch.ones(2, 4), torch.ones(4, 4)
+    counts = measure(lambda: copy[(1,)](torch.empty(8), a @ b, 0, 8))
+    assert counts == (2 * 2 * 4 * 4, 4 * (8 + 16 + 8) + 4 * (8 + 8), 2, 4 * (8 + 8))
+
+
+def test_unwritten_outputs_hold_nan():
+    assert torch.empty(3).isnan().all()
+
+
+@pytest.mark.parametrize(
+    ("result", "passes"),
+    [
+        ([1.0, -torch.inf], True),
+        ([1.00001, -torch.inf], False),
+        ([torch.nan, -torch.inf], False),
+        ([1.0, -1e38], False),
+    ],
+)
+def test_the_accuracy_rule(result, passes):
+    exact = torch.tensor([1.0, -torch.inf], dtype=torch.float64)
+    assert judge(torch.tensor(result), exact, exact.float(), torch.float32).passed == passes

@@ -1,0 +1,97 @@
+import json
+import subprocess
+import sys
+
+import pytest
+
+from benchmarks import records, report
+from benchmarks.cases import OURS, PARTS
+from benchmarks.markdown import PAGE
+from benchmarks.targets import TARGETS
+from benchmarks.tune import candidates
+
+
+def run(module, *arguments):
+    return subprocess.check_output([sys.executable, "-m", f"benchmarks.{module}", *map(str, arguments)], text=True)
+
+
+def record(case, peer, median=None, **fields):
+    common = {"series": case, "length": 4096, "target": "dense", "flops": 1e12, "bytes": 0, "ceilings": {"flops": 8e14}}
+    timing = {"status": "ok", "median": median, "spread": 0, "host": 1e-5, "peak_bytes": 2**20} if median else {}
+    return {"case": case, "peer": peer, **records.stamp(), **common, **timing, **fields}
+
+
+def test_the_report_puts_losses_first_and_shows_refusals():
+    results = [
+        record("win", OURS, 0.002),
+        record("win", "SDPA flash", 0.004),
+        record("win", "naive", status="out of memory"),
+        record("loss", OURS, 0.004),
+        record("loss", "SDPA flash", 0.005),
+        record("loss", "SDPA cuDNN", 0.002),
+        record("loss", "stale", 0.001, commit="older"),
+    ]
+    lines = report.cases_table(results).splitlines()[2:]
+    assert [cell.strip() for cell in lines[0].split("|")[1:7]] == [
+        "loss",
+        "0.50×",
+        OURS,
+        "4.000 ± 0.000",
+        "250 TFLOP/s",
+        "31%",
+    ]
+    assert "out of memory" in lines[-1] and len({line.count("|") for line in lines}) == 1
+    summary = report.targets_table(results).splitlines()[2:]
+    assert "1.25× to 2.00×" in summary[0] and "not measured" in summary[1]
+
+
+def test_every_target_has_cases_and_every_case_its_own_name():
+    cases = [case for part in PARTS.values() for case in part(False)]
+    assert {case.target for case in cases} - {None} == {target.key for target in TARGETS}
+    assert len({case.name for case in cases}) == len(cases)
+
+
+def test_the_docs_show_what_the_committed_results_say():
+    files = sorted(records.RESULTS.glob("*.jsonl"))
+    tables = [report.targets_table(records.read(file)) for file in files] or [report.targets_table([])]
+    assert any(table in PAGE.read_text(encoding="utf-8") for table in tables)
+
+
+def test_the_tuner_tries_near_shapes_first():
+    shapes = candidates("attention_forward/half/64", (128, 64, 0, 4, 3))
+    assert shapes[0] == (128, 64, 0, 4, 4) and (128, 64, 0, 4, 3) not in shapes
+
+
+@pytest.mark.slow
+def test_the_suite_and_the_report_at_toy_sizes(tmp_path):
+    run("gpu_report", "test-attention", *PARTS, "--toy", "--results", tmp_path)
+    (file,) = tmp_path.glob("*.jsonl")
+    results = records.read(file)
+    assert {row["case"] for row in results if row["peer"] == OURS and row["status"] == "ok"} == {
+        case.name for part in PARTS.values() for case in part(True)
+    }
+    assert not [row for row in results if row["status"] == "wrong"]
+    # Only these may refuse a CPU; any other failure is a fault in the case.
+    needs_gpu = ("SDPA", "Flex", "Liger", "flash-attn", "torch's linear_cross_entropy")
+    assert not [row for row in results if row["status"] != "ok" and not row["peer"].startswith(needs_gpu)]
+
+    run("gpu_report", "norm", "--toy", "--results", tmp_path)
+    assert records.read(file) == results  # nothing is measured twice
+    page = tmp_path / "page.md"
+    page.write_text("<!-- timings -->\n<!-- end of timings -->\n")
+    run("report", file, "--write", "--page", page)
+    assert "BERT, 60% padding" in page.read_text(encoding="utf-8") and (tmp_path / "speed.png").exists()
+
+
+@pytest.mark.slow
+def test_the_tuner_at_toy_sizes(tmp_path):
+    key = "norm_backward/any/1024"
+    assert "of 3 timed" in run("tune", key, "--toy", "--most", 2, "--tables", tmp_path)
+    (table,) = tmp_path.glob("*.json")
+    assert list(json.loads(table.read_text())) == [key]
+
+
+@pytest.mark.slow
+def test_the_counts():
+    output = run("counts", "--target", "sm_90")
+    assert "attention_dkdv" in output and "reference" in output

@@ -1,0 +1,165 @@
+import json
+
+import pytest
+import torch
+import transformers
+from safetensors.torch import load_file, save_file
+
+import tritonformer as tf
+from tests.support import DEVICE, assert_close, padded_batch, randomized, tensor
+from tritonformer.checkpoints.hub_format import FAMILIES
+
+TOKENS = {"vocab_size": 50, "pad_token_id": 0, "bos_token_id": 1, "eos_token_id": 2}
+SIZES = TOKENS | {"hidden_size": 24, "num_hidden_layers": 2, "num_attention_heads": 3, "intermediate_size": 40}
+GPT2 = TOKENS | {"n_embd": 24, "n_layer": 2, "n_head": 2}
+T5 = TOKENS | {
+    "d_model": 24,
+    "d_kv": 8,
+    "d_ff": 40,
+    "num_layers": 1,
+    "num_decoder_layers": 2,
+    "num_heads": 2,
+    "decoder_start_token_id": 0,
+}
+T5 |= {"relative_attention_num_buckets": 8, "relative_attention_max_distance": 6}
+LLAMA3 = {
+    "rope_type": "llama3",
+    "rope_theta": 50.0,
+    "factor": 4.0,
+    "low_freq_factor": 1.0,
+    "high_freq_factor": 4.0,
+    "original_max_position_embeddings": 32,
+}
+MODELS = {
+    "gpt2": ("GPT2LMHeadModel", GPT2),
+    "bert": ("BertForMaskedLM", SIZES),
+    "bert untied": ("BertForMaskedLM", SIZES | {"tie_word_embeddings": False, "num_hidden_layers": 1}),
+    "bert sequences": ("BertForSequenceClassification", SIZES | {"num_labels": 3, "num_hidden_layers": 1}),
+    "bert tokens": ("BertForTokenClassification", SIZES | {"num_labels": 50, "num_hidden_layers": 1}),
+    "t5": ("T5ForConditionalGeneration", T5),
+    "flan": ("T5ForConditionalGeneration", T5 | {"feed_forward_proj": "gated-gelu", "tie_word_embeddings": False}),
+    "llama": (
+        "LlamaForCausalLM",
+        SIZES
+        | {"num_key_value_heads": 1, "rope_parameters": {"rope_type": "linear", "factor": 2.0, "rope_theta": 100.0}},
+    ),
+    "llama 3": (
+        "LlamaForCausalLM",
+        SIZES | {"head_dim": 16, "attention_bias": True, "tie_word_embeddings": True, "rope_parameters": LLAMA3},
+    ),
+}
+
+
+def saved(folder, architecture, fields, **options):
+    kind = getattr(transformers, architecture)
+    model = randomized(kind._from_config(kind.config_class(**fields), attn_implementation="eager")).eval()
+    model.save_pretrained(folder, **options)
+    return model.to(DEVICE)
+
+
+@pytest.mark.parametrize("name", MODELS)
+def test_outputs_and_gradients_equal_transformers(work, tmp_path, name):
+    theirs = saved(tmp_path, *MODELS[name], max_shard_size="20KB" if name == "llama" else "1GB")
+    ours = tf.load(tmp_path, device=DEVICE)
+    ids, mask = padded_batch((9, 4))
+    inputs = {"input_ids": ids, "attention_mask": mask} | ({"token_type_ids": ids % 2} if "bert" in name else {})
+    labels = tensor([2, 0]) if name == "bert sequences" else ids.masked_fill(mask == 0, -100)
+    real = ... if name in ("t5", "flan") else mask.bool()
+
+    expected = theirs(**inputs, labels=labels, output_hidden_states=True, output_attentions=True)
+    with torch.no_grad():
+        extra = {"decoder_input_ids": theirs._shift_right(labels)} if real is ... else {}
+        output = ours(**inputs, **extra, output_hidden_states=True, output_attentions=True)
+    assert_close(*(each.logits[... if name == "bert sequences" else real] for each in (output, expected)))
+    side = "decoder_" if real is ... else ""
+    assert_close(
+        [state[real] for state in output.hidden_states], [state[real] for state in expected[f"{side}hidden_states"]]
+    )
+    assert_close(
+        *(
+            [layer.transpose(1, 2)[real] for layer in layers]
+            for layers in (output.attentions, expected[f"{side}attentions"])
+        )
+    )
+
+    loss = ours(**inputs, labels=labels).loss
+    assert_close(loss, expected.loss)
+    (loss + expected.loss).backward()
+    family = FAMILIES[theirs.config.model_type]
+    gradients = family.renamed({key: value.grad for key, value in theirs.named_parameters()})
+    for key, parameter in ours.named_parameters():
+        assert_close(parameter.grad, family.convert(key, parameter.shape, gradients))
+    assert {"attention_dkdv", "norm_backward", "feed_forward_backward"} <= set(work.launches)
+
+
+def test_a_bare_bert_gives_its_pooler_output(tmp_path):
+    theirs, ids = saved(tmp_path, "BertModel", SIZES), padded_batch([5])[0]
+    assert_close(tf.load(tmp_path, device=DEVICE)(ids).embedding, theirs(ids).pooler_output)
+
+
+def edit_config(folder, **changes):
+    path = folder / "config.json"
+    path.write_text(json.dumps(json.loads(path.read_text()) | changes, indent=1), encoding="utf-8-sig", newline="\r\n")
+
+
+def edit_weights(folder, change):
+    tensors = {name: value.clone() for name, value in load_file(folder / "model.safetensors").items()}
+    change(tensors)
+    save_file(tensors, folder / "model.safetensors")
+
+
+def test_an_output_weight_that_differs_overrules_a_config_that_says_tied(tmp_path):
+    saved(tmp_path, *MODELS["flan"])
+    output_weight = torch.randn(50, 24)
+    edit_weights(tmp_path, lambda tensors: tensors.update({"lm_head.weight": output_weight}))
+    edit_config(tmp_path, tie_word_embeddings=True, scale_decoder_outputs=False)
+    model = tf.load(tmp_path)
+    assert torch.equal(model.head.projection.weight, output_weight) and model.config.logit_scale == 1
+    assert not model.training
+
+
+@pytest.mark.parametrize(
+    ("name", "changes", "message"),
+    [
+        ("gpt2", {"model_type": "mamba"}, "'mamba' is not implemented"),
+        ("gpt2", {"architectures": ["GPT2DoubleHeadsModel"]}, "GPT2DoubleHeadsModel is not implemented"),
+        ("gpt2", {"scale_attn_by_inverse_layer_idx": True}, "scale_attn_by_inverse_layer_idx"),
+        ("gpt2", {"activation_function": "mish"}, "'mish' is not implemented"),
+        ("gpt2", {"quantization_config": {"bits": 4}}, "quantization_config"),
+        ("gpt2", {"n_layer": 1}, "no place for the weight h.1"),
+        ("gpt2", {"n_layer": 3}, "h.2.ln_1.weight is missing"),
+        ("gpt2", {"n_layer": 10**9}, "weights are missing"),
+        ("gpt2", {"n_inner": 7}, r"c_fc.weight has shape \(24, 96\)"),
+        ("gpt2", {"n_embd": "wide"}, "width must be a positive integer"),
+        ("bert", {"position_embedding_type": "relative_key"}, "position_embedding_type"),
+        ("llama", {"rope_parameters": {"rope_type": "yarn", "factor": 2}}, "'yarn' is not implemented"),
+        ("llama 3", {"tie_word_embeddings": False}, "lm_head.weight is missing"),
+    ],
+)
+def test_what_cannot_be_run_faithfully_is_refused(tmp_path, name, changes, message):
+    saved(tmp_path, *MODELS[name])
+    edit_config(tmp_path, **changes)
+    with pytest.raises(tf.CheckpointError, match=message):
+        tf.load(tmp_path)
+
+
+def test_t5_is_refused_in_float16(tmp_path):
+    saved(tmp_path, *MODELS["t5"])
+    with pytest.raises(tf.CheckpointError, match="overflow float16"):
+        tf.load(tmp_path, dtype=torch.float16)
+
+
+@pytest.mark.parametrize("file", ["model.safetensors", "config.json"])
+def test_a_cut_off_or_missing_file_is_named(tmp_path, file):
+    saved(tmp_path, *MODELS["gpt2"])
+    (tmp_path / file).write_bytes((tmp_path / file).read_bytes()[:-9])
+    with pytest.raises(tf.CheckpointError, match=file):
+        tf.load(tmp_path)
+    (tmp_path / file).unlink()
+    with pytest.raises(FileNotFoundError, match=f"{file} is missing"):
+        tf.load(tmp_path)
+
+
+def test_a_missing_folder_is_named(tmp_path):
+    with pytest.raises(FileNotFoundError, match="absent does not exist"):
+        tf.load(str(tmp_path / "absent"))

@@ -1,0 +1,77 @@
+"""Real checkpoints on the kernels. The expected values are transformers' greedy float32 results."""
+
+import pytest
+import torch
+import transformers
+
+import tritonformer as tf
+from tests.support import DEVICE, tensor
+
+pytestmark = pytest.mark.hub
+CAPITAL, TRANSLATE = "The capital of France is", "translate English to German: The house is wonderful."
+
+
+def opened(name, text):
+    tokenizer = tf.load_tokenizer(name)
+    return tf.load(name, device=DEVICE, dtype=torch.float32), tokenizer, tensor([tokenizer.encode(text).ids])
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("name", "prompt", "new_ids", "text"),
+    [
+        (
+            "distilbert/distilgpt2",
+            CAPITAL,
+            [262, 3139, 286, 262, 4141, 2066, 13, 383, 3139, 286],
+            " the capital of the French Republic. The capital of",
+        ),
+        (
+            "openai-community/gpt2",
+            CAPITAL,
+            [262, 3139, 286, 262, 4141, 2066, 11, 290, 262, 3139],
+            " the capital of the French Republic, and the capital",
+        ),
+        (
+            "HuggingFaceTB/SmolLM2-135M-Instruct",
+            CAPITAL,
+            [7042, 30, 7042, 314, 260, 3995, 2240, 281, 4649, 284],
+            " Paris. Paris is the largest city in France and",
+        ),
+        ("google-t5/t5-small", TRANSLATE, [644, 4598, 229, 19250, 5, 1], "Das Haus ist wunderbar."),
+        ("google/flan-t5-small", TRANSLATE, [644, 4598, 229, 9685, 5, 1], "Das Haus ist schön."),
+    ],
+    ids=["distilgpt2", "gpt2", "smollm2", "t5", "flan-t5"],
+)
+def test_generation(work, name, prompt, new_ids, text):
+    model, tokenizer, ids = opened(name, prompt)
+    assert model.generate(ids, max_new_tokens=10)[0].tolist() == new_ids
+    assert tokenizer.decode(new_ids) == text
+    assert {"attention_decode", "norm_forward", "feed_forward_up"} <= set(work.launches)
+
+
+@torch.no_grad()
+def test_distilgpt2_logits(work):
+    model, _, ids = opened("distilbert/distilgpt2", CAPITAL)
+    expected = transformers.AutoModelForCausalLM.from_pretrained("distilbert/distilgpt2").to(DEVICE)(ids).logits
+    torch.testing.assert_close(model(ids).logits, expected, rtol=0, atol=1e-3)
+    assert work.launches == {"attention_decode": 6, "feed_forward_up": 6, "norm_forward": 13}
+
+
+@pytest.mark.slow
+@torch.no_grad()
+def test_bert_fills_a_mask(work):
+    model, _, ids = opened("google-bert/bert-base-uncased", "The capital of France is [MASK].")
+    logits, tokens = model(ids).logits[0, 6].topk(3)
+    assert tokens.tolist() == [3000, 22479, 10241] and work.launches["attention_decode"] == 12
+    torch.testing.assert_close(logits, tensor([12.3461, 10.582, 10.4629]), rtol=0, atol=1e-3)
+
+
+@torch.no_grad()
+def test_minilm_embeds_a_sentence(work):
+    model, _, ids = opened("sentence-transformers/all-MiniLM-L6-v2", "Hello world")
+    assert ids.tolist() == [[101, 7592, 2088, 102]]
+    torch.testing.assert_close(
+        model(ids).embedding[0, :4], tensor([-0.034477, 0.031023, 0.006735, 0.026109]), rtol=0, atol=1e-5
+    )
+    assert work.launches["attention_decode"] == 6

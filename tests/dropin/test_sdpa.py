@@ -1,0 +1,78 @@
+import re
+import subprocess
+import sys
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.nn.attention.bias import causal_lower_right, causal_upper_left
+
+from tests.support import DEVICE, assert_accurate, heads, randn
+from tritonformer import backend
+from tritonformer import scaled_dot_product_attention as sdpa
+
+
+def torchs(*args, **kwargs):
+    with sdpa_kernel(SDPBackend.MATH):
+        return F.scaled_dot_product_attention(*args, **kwargs)
+
+
+def test_torchs_own_samples():
+    pytest.importorskip("expecttest")
+    output = subprocess.check_output([sys.executable, "-m", "tests.dropin.torch_samples"], text=True)
+    counts = dict(re.findall(r"(\w+) (\d+)", output))
+    assert int(counts["scaled_dot_product_attention"]) >= 15 and int(counts["layer_norm"]) >= 5
+
+
+@pytest.mark.parametrize(
+    ("query", "key", "value", "mask", "options"),
+    [
+        ((), (), (), None, {"is_causal": True}),
+        ((), (), (), (), {}),
+        ((3,), (3,), (3,), (3,), {"scale": -0.5}),
+        ((2, 2), (2,), (1, 1), (2, 1), {}),
+        ((1, 1), (2, 3), (2, 3), (), {}),
+        ((2, 4), (2, 2), (2, 2), (4,), {"enable_gqa": True}),
+        ((1, 6), (1, 2), (1, 3), None, {"enable_gqa": True, "is_causal": True}),
+        ((2, 2, 2), (2, 2, 2), (2, 2, 2), (2, 1, 2), {}),
+        ((2, 2, 1), (1, 2, 1), (2, 1, 1), (2, 1), {}),
+    ],
+)
+def test_broadcasting(query, key, value, mask, options):
+    inputs = {"query": randn(*query, 18, 8), "key": randn(*key, 21, 8), "value": randn(*value, 21, 4)}
+    if mask is not None:
+        inputs["attn_mask"] = randn(*mask, 18, 21)
+    assert_accurate(sdpa, torchs, inputs, options)
+
+
+@pytest.mark.parametrize("name", ["triton", "reference"])
+@pytest.mark.parametrize(("n_queries", "n_keys"), [(1, 5), (2, 5), (5, 2), (30, 150), (150, 30)])
+def test_is_causal_is_top_left_and_combines_with_a_mask(name, n_queries, n_keys):
+    q, k, v = heads(n_queries, n_keys).values()
+    mask = torch.rand(n_queries, n_keys, device=DEVICE) < 0.7
+    with backend(name):
+        torch.testing.assert_close(sdpa(q, k, v, mask, is_causal=True), torchs(q, k, v, mask.tril()))
+
+
+@pytest.mark.parametrize(("make", "diagonal"), [(causal_upper_left, 0), (causal_lower_right, 3)])
+def test_causal_bias(make, diagonal):
+    q, k, v = heads(4, 7).values()
+    mask = torch.ones(4, 7, dtype=torch.bool, device=DEVICE).tril(diagonal)
+    torch.testing.assert_close(sdpa(q, k, v, make(4, 7)), torchs(q, k, v, mask))
+
+
+def test_dropping_everything():
+    assert not sdpa(*heads(4, 7).values(), dropout_p=1.0).any()
+
+
+def test_nested_tensors_go_to_torch():
+    rows = [randn(length, 2, 8) for length in (3, 5)]
+    x = torch.nested.nested_tensor(rows, layout=torch.jagged).transpose(1, 2)
+    for out, row in zip(sdpa(x, x, x).unbind(), rows, strict=True):
+        torch.testing.assert_close(out, torchs(*[row.transpose(0, 1)] * 3))
+
+
+def test_mismatched_heads_need_enable_gqa():
+    with pytest.raises(ValueError, match="enable_gqa"):
+        sdpa(*heads(3, 3, n_heads=4, kv_heads=2).values())

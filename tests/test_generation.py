@@ -1,0 +1,145 @@
+import pytest
+import torch
+from torch.fx.experimental.proxy_tensor import make_fx
+
+import tritonformer as tf
+from tests.support import DEVICE, arange, forbid_host_reads, padded_batch, tensor, tiny
+from tritonformer.generation import Generation, Sampling
+from tritonformer.nn.config import CHOICES
+
+both_stacks = pytest.mark.parametrize("stack", [tf.Decoder, tf.EncoderDecoder])
+
+
+def uncached(model, prompt, n_new):
+    """Greedy tokens for one prompt, running the reference over the whole sequence for each."""
+    is_decoder = isinstance(model, tf.Decoder)
+    sequence = prompt[None] if is_decoder else tensor([[model.config.decoder_start_token_id]])
+    with tf.backend("reference"):
+        for _ in range(n_new):
+            logits = (model(sequence) if is_decoder else model(prompt[None], None, sequence)).logits
+            sequence = torch.cat((sequence, logits[:, -1:].argmax(-1)), 1)
+    return sequence[0, -n_new:]
+
+
+def varied(stack, **fields):
+    """With a tied head, a random model would only repeat its last token."""
+    return tiny(stack, tie_embeddings=False, **fields)
+
+
+@pytest.mark.parametrize(
+    ("stack", "positions", "side"),
+    [
+        *((tf.Decoder, positions, "left") for positions in CHOICES["positions"]),
+        (tf.Decoder, "rotary", "right"),
+        (tf.EncoderDecoder, "t5", "left"),
+        (tf.EncoderDecoder, "learned", "right"),
+    ],
+)
+def test_each_row_equals_its_prompt_run_alone_without_a_cache(work, stack, positions, side):
+    model = varied(stack, positions=positions, n_kv_heads=1, window=6)
+    ids, mask = padded_batch((2, 5), side)
+    tokens = model.generate(ids, mask, max_new_tokens=7)
+    assert work.launches["attention_decode"] >= 7
+    for row in range(2):
+        assert torch.equal(tokens[row], uncached(model, ids[row, mask[row] > 0], 7))
+
+
+def test_rows_end_separately_and_streaming_agrees():
+    model, (ids, mask) = varied(tf.Decoder, pad_token_id=0), padded_batch((3, 4))
+    with tf.backend("reference"):
+        free = model.generate(ids, mask, max_new_tokens=20)
+        ends = [int(free[0, 1]), int(free[1, 4])]
+        lengths = [min(row.index(token) for token in ends if token in row) + 1 for row in free.tolist()]
+        assert lengths[0] != lengths[1]
+        expected = (free * (arange(20) < tensor(lengths)[:, None]))[:, : max(lengths)]
+        assert torch.equal(model.generate(ids, mask, max_new_tokens=20, eos_token_id=ends), expected)
+        assert torch.equal(
+            torch.stack(list(model.stream(ids, mask, max_new_tokens=20, eos_token_id=ends)), 1), expected
+        )
+
+
+@pytest.mark.parametrize(
+    ("sampling", "weights"),
+    [
+        (Sampling(1.0), [0.1, 0.4, 0.05, 0.3, 0.15]),
+        (Sampling(0.5), [0.01, 0.16, 0.0025, 0.09, 0.0225]),
+        (Sampling(1.0, top_k=2), [0, 0.4, 0, 0.3, 0]),
+        (Sampling(1.0, top_p=0.8), [0, 0.4, 0, 0.3, 0.15]),
+        (Sampling(1.0, top_k=3, top_p=0.8), [0, 0.4, 0, 0.3, 0]),
+        (Sampling(1.0, top_k=99, top_p=1.0), [0.1, 0.4, 0.05, 0.3, 0.15]),
+        (Sampling(1e-60), [0, 1.0, 0, 0, 0]),
+    ],
+)
+def test_sampled_frequencies_match_the_filtered_distribution(sampling, weights):
+    n, expected = 20000, tensor(weights) / sum(weights)
+    tokens = sampling.pick(tensor([0.1, 0.4, 0.05, 0.3, 0.15]).log().expand(n, -1), torch.rand(n, 1, device=DEVICE))
+    deviation = (expected * (1 - expected) / n).sqrt()
+    assert ((tokens.bincount(minlength=5) / n - expected).abs() <= 5 * deviation).all()
+
+
+def test_a_seed_repeats_and_a_training_model_generates_without_dropout():
+    model, ids = varied(tf.Decoder, dropout=0.5).train(), padded_batch((3, 3))[0]
+    with tf.backend("reference"):
+        first, again, other = (
+            model.generate(ids, max_new_tokens=12, temperature=1.0, generator=torch.Generator().manual_seed(seed))
+            for seed in (1, 1, 2)
+        )
+    assert torch.equal(first, again) and not torch.equal(first, other)
+    assert all(module.training for module in model.modules())
+
+
+@both_stacks
+@pytest.mark.parametrize("sampling", [Sampling(), Sampling(1.0, 20, 0.9)], ids=["greedy", "sampled"])
+def test_one_recorded_step_replays_to_the_same_tokens(work, stack, sampling):
+    """What a CUDA graph needs: no host reads, and no Python value that changes from step to step."""
+    model = varied(stack, positions="rotary" if stack is tf.Decoder else "t5")
+    ids, mask = padded_batch((2, 5), "left")
+    eager, traced = (Generation(model, ids, mask, 7, sampling, torch.Generator().manual_seed(0), [0]) for _ in range(2))
+    with forbid_host_reads():
+        for _ in range(6):
+            eager.step()
+
+    traced.step()
+    recording = make_fx(lambda: traced.step())()
+    work.launches.clear()
+    with torch.no_grad():
+        for _ in range(4):
+            recording()
+    assert work.launches["feed_forward_up"] == 4
+    assert torch.equal(traced.tokens, eager.tokens) and len(eager.tokens.unique()) > 2
+
+
+@pytest.mark.gpu
+@both_stacks
+def test_later_steps_replay_a_cuda_graph(work, stack):
+    model, ids = varied(stack), padded_batch([4])[0]
+    assert torch.equal(model.generate(ids, max_new_tokens=30)[0], uncached(model, ids[0], 30))
+    assert work.launches["feed_forward_up"] <= 4
+
+
+def test_the_context_can_be_filled_exactly():
+    model = tiny(tf.Decoder, context=6)
+    assert [model.generate(arange(4)[None], max_new_tokens=n).shape for n in (0, 2)] == [(1, 0), (1, 2)]
+
+
+@pytest.mark.parametrize("method", ["generate", "stream"])
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"input_ids": tensor([[1, 50]])}, "token id 50 is out of range"),
+        ({"input_ids": tensor([[-1]])}, "token id -1 is out of range"),
+        ({"input_ids": arange(0)[None]}, "empty"),
+        ({"attention_mask": tensor([[0, 0]])}, "a prompt is empty"),
+        ({"max_new_tokens": 63}, "context of 64"),
+        ({"max_new_tokens": -1}, "max_new_tokens"),
+        ({"temperature": -1.0}, "temperature"),
+        ({"temperature": float("nan")}, "temperature"),
+        ({"top_k": 0}, "top_k"),
+        ({"top_p": 0.0}, "top_p"),
+        ({"top_p": 1.5}, "top_p"),
+        ({"eos_token_id": 50}, "eos_token_id"),
+    ],
+)
+def test_bad_arguments_are_named_at_the_call(method, change, message):
+    with pytest.raises(ValueError, match=message):
+        getattr(tiny(tf.Decoder), method)(**{"input_ids": tensor([[1, 2]]), "max_new_tokens": 2} | change)

@@ -1,0 +1,108 @@
+import re
+import runpy
+import signal
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+
+import tritonformer as tf
+from tests.support import environment_without_interpreter
+
+SCRIPT = str(Path(__file__).parents[1] / "examples" / "train.py")
+TEXT = "\n\n".join(
+    f"Café {number} opens at {number % 12} o'clock.\nIt closes {number % 5} hours later." for number in range(200)
+)
+SMALL = ("--width", "32", "--layers", "1", "--length", "16", "--batch-size", "8")
+
+
+@pytest.fixture
+def train(tmp_path):
+    main, handler = runpy.run_path(SCRIPT)["main"], signal.getsignal(signal.SIGINT)
+
+    def train_on(content, out="model", **options):
+        (tmp_path / "text.txt").write_bytes(content)
+        with tf.backend("reference"):
+            main(
+                tmp_path / "text.txt", tmp_path / out, **{"width": 32, "layers": 1, "length": 16, "steps": 3} | options
+            )
+        return tf.load(tmp_path / out).state_dict()
+
+    yield train_on
+    signal.signal(signal.SIGINT, handler)
+
+
+def held_out_losses(output):
+    return [float(loss) for loss in re.findall(r"held-out loss ([\d.]+)", output)]
+
+
+def test_it_learns_and_can_carry_on_from_its_own_checkpoint(train, tmp_path, capsys):
+    train(TEXT.encode(), steps=60, save_every=30)
+    output = capsys.readouterr().out
+    before, _, after = held_out_losses(output)
+    assert after < 0.7 * before and "tokens/s" in output
+    train(TEXT.encode(), "tuned", model=str(tmp_path / "model"))
+    assert held_out_losses(capsys.readouterr().out)[0] == after
+
+
+def test_windows_line_ends_and_a_byte_order_mark_change_nothing(train):
+    windows = (TEXT + "\n\n").replace("\n", "\r\n").encode("utf-8-sig")
+    torch.testing.assert_close(train(windows, "windows"), train(TEXT.encode()), rtol=0, atol=0)
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [(b" \r\n", "is empty"), (b"Hello.", "is too short"), (TEXT.encode("utf-16"), "is not UTF-8")],
+    ids=["empty", "short", "utf-16"],
+)
+def test_a_bad_file_is_named(train, tmp_path, content, message):
+    with pytest.raises(ValueError, match=f"text.txt {message}"):
+        train(content)
+    assert not (tmp_path / "model").exists()
+
+
+def test_a_folder_in_use_is_overwritten_only_when_asked(train):
+    first = train(TEXT.encode())
+    with pytest.raises(FileExistsError, match="--overwrite"):
+        train(TEXT.encode())
+    assert not torch.equal(train(TEXT.encode(), overwrite=True, seed=1)["embedding.weight"], first["embedding.weight"])
+
+
+def test_ctrl_c_saves_a_model_that_generates(tmp_path):
+    (tmp_path / "text.txt").write_text(TEXT, encoding="utf-8")
+    options = {"env": environment_without_interpreter(), "text": True, "cwd": tmp_path}
+    command = [
+        sys.executable,
+        SCRIPT,
+        "text.txt",
+        "--out",
+        "model",
+        "--steps",
+        "100000",
+        "--save-every",
+        "100000",
+        *SMALL,
+    ]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, **options) as process:
+        assert "step 0" in process.stdout.readline()
+        process.send_signal(signal.SIGINT)
+        assert re.search(r"step [1-9]\d*: .* saved", process.communicate(timeout=120)[0]) and process.returncode == 0
+    assert subprocess.check_output(
+        [sys.executable, "-m", "tritonformer", "generate", "Café", "--model", "model"], **options
+    ).startswith("Café")
+
+
+@pytest.mark.slow
+@pytest.mark.interpreter
+def test_under_torchrun(tmp_path):
+    (tmp_path / "text.txt").write_text(TEXT, encoding="utf-8")
+    launcher = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node", "2", "--master-addr", "127.0.0.1"]
+    command = [*launcher, SCRIPT, "text.txt", "--out", "model", "--steps", "40", *SMALL]
+    # Its exit status is not checked: on torch 2.11 a gloo rank sometimes aborts after its work is done.
+    output = subprocess.run(
+        command, env=environment_without_interpreter(), cwd=tmp_path, text=True, stdout=subprocess.PIPE
+    ).stdout
+    before, after = held_out_losses(output)
+    assert after < before and isinstance(tf.load(tmp_path / "model"), tf.Decoder)
