@@ -133,7 +133,8 @@ def main(
             for row in rows
         }
         ceilings = rows[-1]["ceilings"]
-        heading = f"Measured on {'; '.join(sorted(stamps))}. Ceilings: {ceilings['flops'] / 1e12:.0f} TFLOP/s and {ceilings['bytes'] / 1e9:.0f} GB/s."
+        limits = f"{ceilings['flops'] / 1e12:.0f} TFLOP/s and {ceilings['bytes'] / 1e9:.0f} GB/s"
+        heading = f"Measured on {'; '.join(sorted(stamps))}. Ceilings: {limits}."
         sections = [heading, *sections, cases_table(rows)]
         if write and plot(rows, page.with_name("speed.png")):
             sections.append("![Speed and peak memory against length](speed.png)")

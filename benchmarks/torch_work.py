@@ -10,7 +10,16 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 _PRODUCTS = ("mm", "addmm", "addmm_", "bmm", "baddbmm")
-_FREE = ("empty", "new_empty", "empty_like", "empty_permuted", "empty_strided", "set_", "_unsafe_view", "scalar_tensor")
+_FREE = (
+    "empty",
+    "new_empty",
+    "empty_like",
+    "new_empty_strided",
+    "empty_strided",
+    "set_",
+    "_unsafe_view",
+    "scalar_tensor",
+)
 
 
 def _tensors(tree: Any) -> list[Tensor]:
@@ -38,7 +47,7 @@ class TorchWork(TorchDispatchMode):
                 if tensor.untyped_storage().data_ptr() not in known:
                     self._allocated(tensor.untyped_storage())
         is_self_copy = name == "copy_" and args[0].data_ptr() == args[1].data_ptr()  # and of handing them back
-        if not (op.is_view or name in _FREE or is_self_copy):
+        if outputs and not (op.is_view or name in _FREE or is_self_copy):
             self.launches[name] += 1
             self.bytes_moved += sum(
                 min(tensor.nbytes, tensor.untyped_storage().nbytes()) for tensor in inputs + outputs

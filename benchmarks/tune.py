@@ -25,7 +25,7 @@ from .compilers import KernelReport, compile_workload, compilers
 # Triton is imported inside the functions: the compilers' workers import this module before they leave the
 # interpreter.
 
-_CHOICES = {
+_CHOICES: dict[str, dict[str, tuple[int, ...]]] = {
     "attention": {"rows": (16, 32, 64, 128), "cols": (32, 64, 128), "warps": (4, 8), "stages": (1, 2, 3, 4)},
     "norm_forward": {"rows": (1, 2, 4, 8), "warps": (2, 4, 8, 16)},
     "norm_backward": {"rows": (1, 2, 4), "depth": (1, 2, 3, 4, 8), "warps": (4, 8, 16), "stages": (1, 2, 3)},

@@ -143,9 +143,9 @@ def workloads_of(key: str) -> dict[str, Workload]:
     else:
         name, plain, fullest, shape, widest = "attention", ("causal",), (*_EVERY_OPTION, "dropout_p"), {}, {}  # type: ignore[assignment]
     label, workloads = f"{name} {precision} {size}", {}
-    if flavour == "half_with_options" or kernel == "attention_bias_gradient":
+    if flavour == "half_with_options":
         workloads[f"{label} mask and relative bias"] = _attention(dtype, size, "mask", "relative_bias", **shape)
-    else:
+    elif kernel != "attention_bias_gradient":
         workloads[label] = _attention(dtype, size, *plain, **shape)
     if flavour != "half":
         workloads[f"{label} every option"] = _attention(dtype, size, *fullest, **widest)

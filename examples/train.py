@@ -130,6 +130,7 @@ def main(
     if not isinstance(decoder, tf.Decoder):
         raise ValueError(f"{model} is not a decoder")
     training, held_out = split(file, documents, tokenizer, decoder.config, length)
+    out.mkdir(parents=True, exist_ok=True)
 
     trained: nn.Module = decoder.to(device).train()
     if WORLD > 1:
@@ -148,17 +149,17 @@ def main(
     columns = (BarColumn(), MofNCompleteColumn(), TextColumn("{task.description}"), TimeRemainingColumn())
     with Progress(*columns, disable=RANK > 0) as progress:
 
-        def save(step: int) -> None:
-            if RANK == 0:
-                loss = held_out_loss(decoder, held_out, length, batch_size)
-                if not math.isfinite(loss):
-                    raise ValueError(
-                        f"the loss is {loss} at step {step}, so that model was not saved; lower --learning-rate"
-                    )
+        def evaluate_and_save(step: int) -> None:
+            if RANK > 0:
+                return
+            loss = held_out_loss(decoder, held_out, length, batch_size)
+            if not math.isfinite(loss):
+                raise ValueError(f"the loss is {loss} at step {step}, so nothing was saved; lower --learning-rate")
+            if step > 0:
                 decoder.save(out, tokenizer)
-                progress.console.print(f"step {step}: held-out loss {loss:.3f}, saved", highlight=False)
+            progress.console.print(f"step {step}: held-out loss {loss:.3f}{', saved' * (step > 0)}", highlight=False)
 
-        save(0)  # finds out at once if the folder cannot be written
+        evaluate_and_save(0)
         bar, started = progress.add_task("", total=steps), time.perf_counter()
         for step in range(1, steps + 1):
             starts = torch.randint(len(training.tokens) - length + 1, (batch_size,))
@@ -176,7 +177,7 @@ def main(
             speed = step * batch_size * length * WORLD / (time.perf_counter() - started)
             progress.update(bar, advance=1, description=f"loss {mean_loss:.3f}  {speed:,.0f} tokens/s")
             if stop or step % save_every == 0 or step == steps:
-                save(step)
+                evaluate_and_save(step)
             if stop:
                 break
     if WORLD > 1:

@@ -131,7 +131,7 @@ def linear_cross_entropy(
         )
         if d_hidden is not None:
             for span in spans:
-                d_hidden[chunk].addmm_(logits[:, span], weight[span], beta=span.start > 0)
+                d_hidden[chunk].addmm_(logits[:, span], weight[span], beta=1 if span.start else 0)
         if d_weight is not None and d_weight.numel() > 0:
             _add_weight_gradient(d_weight, logits, rows, accumulate=first > 0)
         if d_bias is not None:

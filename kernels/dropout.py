@@ -1,6 +1,6 @@
 """Dropout masks that depend on an element's coordinates alone, so that any tiling draws the same mask."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 import triton
@@ -16,7 +16,7 @@ class Dropout(NamedTuple):
     boost: tl.tensor
 
 
-def dropout_of(seed: torch.Tensor | None, probability: float) -> Dropout | None:
+def dropout_of(seed: torch.Tensor | None, probability: float) -> Any:
     if seed is None:
         return None
     return Dropout(seed, round(probability * 2**16), 1 / (1 - probability) if probability < 1 else 0.0)

@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import cache
 from typing import Any
 
 import torch
@@ -68,6 +69,12 @@ def _evaluating(model: Generative) -> Iterator[None]:
             module.training = True
 
 
+@cache
+def _capture_stream(device: torch.device) -> torch.cuda.Stream:
+    """One for each device, because cuBLAS keeps a workspace for every stream that it meets."""
+    return torch.cuda.Stream(device)
+
+
 def capture(step: Callable[[], None], device: torch.device) -> Callable[[], None]:
     """Record `step`, which must have run before so that its kernels are compiled, without running it."""
     graph = torch.cuda.CUDAGraph()
@@ -76,7 +83,7 @@ def capture(step: Callable[[], None], device: torch.device) -> Callable[[], None
     with (
         torch.cuda.device(device),
         uncached,
-        torch.cuda.graph(graph, stream=torch.cuda.Stream(), capture_error_mode="thread_local"),
+        torch.cuda.graph(graph, stream=_capture_stream(device), capture_error_mode="thread_local"),
     ):
         step()
     return graph.replay

@@ -78,7 +78,7 @@ def _dense(
 ) -> Problem:
     inputs = _qkv(length, size, toy)
     options: dict[str, Any] = {"causal": causal, "dropout_p": dropout_p}
-    functions = {
+    functions: dict[str, Callable[..., Any]] = {
         OURS: ours or partial(tf.attention, **options),
         "naive": partial(reference.attention, **options),
         **_on_each_sdpa_backend(partial(F.scaled_dot_product_attention, is_causal=causal, dropout_p=dropout_p)),
@@ -139,7 +139,7 @@ def _masked(length: int, toy: bool, rule: Rule, how: str) -> Problem:
         ours = partial(tf.attention, window=(int(mask[-1].sum()) - 1, 0))
     elif how == "segment_ids":
         ours = partial(tf.attention, segment_ids=mask.int().argmax(1).int().expand(len(inputs[0]), -1))
-    functions = {
+    functions: dict[str, Callable[..., Any]] = {
         OURS: ours,
         "naive": partial(reference.attention, mask=mask),
         **_on_each_sdpa_backend(partial(F.scaled_dot_product_attention, attn_mask=given)),
@@ -187,7 +187,7 @@ def _relative_bias(length: int, toy: bool) -> Problem:
 
         return with_backward(lambda: attend(*inputs, score_mod=score_mod), [*inputs, table])
 
-    functions = {
+    functions: dict[str, Callable[..., Any]] = {
         OURS: lambda q, k, v, table: tf.attention(q, k, v, relative_bias=table),
         "naive": lambda q, k, v, table: reference.attention(q, k, v, relative_bias=table),
         **_on_each_sdpa_backend(lambda q, k, v, table: F.scaled_dot_product_attention(q, k, v, spread(table)[None])),
@@ -199,7 +199,7 @@ def _relative_bias(length: int, toy: bool) -> Problem:
 def _dense_bias(length: int, toy: bool) -> Problem:
     inputs = _qkv(length, 64, toy)
     bias = random(1, inputs[0].shape[1], length, length)
-    functions = {
+    functions: dict[str, Callable[..., Any]] = {
         OURS: tf.scaled_dot_product_attention,
         "naive": lambda q, k, v, bias: reference.attention(q, k, v, bias=bias),
         **_on_each_sdpa_backend(F.scaled_dot_product_attention),
@@ -220,7 +220,12 @@ def _inference(batch: int, n_queries: int, n_keys: int, kv_heads: int, group: in
     q = random(batch, kv_heads * group, n_queries, 128, trained=False)
     k, v = (random(batch, kv_heads, n_keys, 128, trained=False) for _ in "kv")
     sdpa = partial(F.scaled_dot_product_attention, enable_gqa=group > 1)
-    functions = {OURS: ours, "naive": reference.attention, "eager": sdpa, **_on_each_sdpa_backend(sdpa)}
+    functions: dict[str, Callable[..., Any]] = {
+        OURS: ours,
+        "naive": reference.attention,
+        "eager": sdpa,
+        **_on_each_sdpa_backend(sdpa),
+    }
     if n_queries == 1:
         functions["FlexAttention"] = partial(compiled(flex_attention), enable_gqa=True)
     return Problem(peers_of(functions, q, k, v), _error([q, k, v]), bytes_moved=k.nbytes + v.nbytes)

@@ -32,8 +32,9 @@ def _residual_norm(rows: int, width: int, centred: bool) -> Problem:
         return lambda x, residual, *parameters: op(x, *parameters, residual=residual, eps=1e-5)
 
     def eager(x: Tensor, residual: Tensor, *parameters: Any) -> tuple[Tensor, Tensor]:
-        summed, norm = x + residual, F.layer_norm if centred else F.rms_norm
-        return norm(summed, (width,), *parameters, eps=1e-5), summed  # type: ignore[operator]
+        norm: Any = F.layer_norm if centred else F.rms_norm
+        summed = x + residual
+        return norm(summed, (width,), *parameters, eps=1e-5), summed
 
     def liger(x: Tensor, residual: Tensor, *parameters: Tensor) -> Any:
         if not centred:
@@ -108,9 +109,7 @@ def _loss(tokens: int, width: int, n_classes: int) -> Problem:
         "naive": partial(reference.linear_cross_entropy, target=target),
         "eager": eager,
         "torch.compile": compiled(eager),
-        "torch's linear_cross_entropy": lambda hidden, weight: F.linear_cross_entropy(
-            hidden, weight, target
-        ),
+        "torch's linear_cross_entropy": lambda hidden, weight: F.linear_cross_entropy(hidden, weight, target),
         "Liger": lambda hidden, weight: _liger("fused_linear_cross_entropy")(hidden, weight, target),
     }
     return Problem(peers_of(functions, *inputs), _error(eager, *inputs), 3 * 2 * tokens * width * n_classes)

@@ -25,7 +25,7 @@ _SMOLLM2 = {
     "num_key_value_heads": 3,
     "tie_word_embeddings": True,
 }
-_ARCHITECTURES = {
+_ARCHITECTURES: dict[str, tuple[str, dict[str, Any]]] = {
     "GPT-2": ("GPT2LMHeadModel", _NO_DROPOUT),
     "SmolLM2": ("LlamaForCausalLM", _SMOLLM2),
     "BERT": ("BertModel", {}),

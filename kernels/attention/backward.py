@@ -177,7 +177,7 @@ def backward(
     lines = lines_of(KEYS, q, k, tiles)
     plan = make_plan(KEYS, lines, q, k, tiles, rules, cells, stats) if planned and dq is not None else None
     use_tma = long and dq is not None and rules.cache_lengths is None
-    attention_dq[(n_batch * n_heads * lines.count,)](
+    attention_dq[(n_batch * n_heads * lines.per_plane,)](
         *_with_strides(dq), terms, None if d_lse is None else d_lse.contiguous(), stats, out, out.stride(),
         d_out, d_out.stride(), q, q.stride(), *tile_source(k, tiles.cols, head_block(k), use_tma),
         *tile_source(v, tiles.cols, head_block(v), use_tma), rules, plan, *sizes, tiles.rows, tiles.cols,
@@ -188,7 +188,7 @@ def backward(
         tiles = attention_tiles("attention_dkdv", q, v, rules)
         lines = lines_of(QUERIES, q, k, tiles, owner=k)
         plan = make_plan(QUERIES, lines, q, k, tiles, rules, cells, stats) if planned else None
-        attention_dkdv[(n_batch * n_kv_heads * lines.count,)](
+        attention_dkdv[(n_batch * n_kv_heads * lines.per_plane,)](
             *_with_strides(dk), *_with_strides(dv), terms, *tile_source(d_out, tiles.rows, head_block(v), long),
             *tile_source(q, tiles.rows, head_block(q), long), k, k.stride(), v, v.stride(), rules, plan, *sizes,
             tiles.rows, tiles.cols, **launch_constants(q, v, tiles),

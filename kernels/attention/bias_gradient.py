@@ -109,11 +109,11 @@ def _sum_along(along: tl.constexpr, sums: torch.Tensor, inputs: Inputs) -> None:
     lines = lines_of(along, q, k, tiles, owner=sums)
     long = is_long(q, k)
     keys_by_tma = long and rules.cache_lengths is None
-    attention_bias_gradient[(lines.n_batch * lines.n_heads * lines.count,)](
+    attention_bias_gradient[(lines.n_batch * lines.n_heads * lines.per_plane,)](
         sums, sums.stride(), terms, *tile_source(d_out, tiles.rows, head_block(v), long),
         *tile_source(q, tiles.rows, head_block(q), long), *tile_source(k, tiles.cols, head_block(k), keys_by_tma),
         *tile_source(v, tiles.cols, head_block(v), keys_by_tma), rules,
-        make_plan(along, lines, q, k, tiles, rules, cells, stats), lines.n_heads, lines.count, lines.sharing,
+        make_plan(along, lines, q, k, tiles, rules, cells, stats), lines.n_heads, lines.per_plane, lines.sharing,
         q.shape[1], q.shape[1] // k.shape[1], q.shape[2], k.shape[2], along.value, tiles.rows, tiles.cols,
         **launch_constants(q, v, tiles),
     )

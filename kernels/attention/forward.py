@@ -60,7 +60,7 @@ def forward(
     long = is_long(q, k)
     plan = make_plan(KEYS, lines, q, k, tiles, rules, sort_cells(rules)) if long and needs_plan(rules) else None
     use_tma = long and rules.cache_lengths is None  # a descriptor cannot stop at a length held on the device
-    attention_forward[(n_batch * n_heads * lines.count,)](
+    attention_forward[(n_batch * n_heads * lines.per_plane,)](
         out, out.stride(), stats, lse, q, q.stride(), *tile_source(k, tiles.cols, head_block(k), use_tma),
         *tile_source(v, tiles.cols, head_block(v), use_tma), rules, plan, n_heads, n_heads // k.shape[1], n_queries,
         k.shape[2], tiles.rows, tiles.cols, **launch_constants(q, v, tiles),

@@ -23,11 +23,11 @@ STEPS_AT_ONCE = tl.constexpr(32)
 
 
 class Lines(NamedTuple):
-    """The lines of a pass: `count` of `steps` each, for each of n_batch × n_heads planes."""
+    """The lines of a pass: each of n_batch × n_heads planes has `per_plane` lines of `steps` tiles."""
 
     n_batch: int
     n_heads: int
-    count: int
+    per_plane: int
     steps: int
     sharing: int = 1  # how many query heads each line passes through
 
@@ -189,11 +189,11 @@ def make_plan(
     # Room for the count and for a peek past the last step, rounded up so that all lengths share one kernel.
     slots = ceil_div(lines.steps + 2, 16) * 16
 
-    lists = q.new_empty((n_batch, n_heads, lines.count, phases, slots), dtype=torch.int32)
+    lists = q.new_empty((n_batch, n_heads, lines.per_plane, phases, slots), dtype=torch.int32)
     batch_stride, head_stride, line_stride, phase_stride, _ = lists.stride()
     plan = Plan(lists, batch_stride * (n_batch > 1), head_stride * (n_heads > 1), line_stride, phase_stride)
-    attention_plan[(n_batch * n_heads * lines.count,)](
-        plan, rules, cells.mask, cells.bias, stats, n_heads, lines.count, lines.steps, lines.sharing, q.shape[1],
+    attention_plan[(n_batch * n_heads * lines.per_plane,)](
+        plan, rules, cells.mask, cells.bias, stats, n_heads, lines.per_plane, lines.steps, lines.sharing, q.shape[1],
         q.shape[2], k.shape[2], along.value, tiles.rows, tiles.cols, **options(warps=8),
     )
     return plan

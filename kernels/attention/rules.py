@@ -4,7 +4,8 @@ An option that is off is None, which Triton treats as a compile-time constant: i
 Triton 3.6 cannot compare a tuple that holds a None with None, so the optional tuples hold none.
 """
 
-from typing import NamedTuple
+from functools import cache
+from typing import Any, NamedTuple
 
 import torch
 import triton
@@ -56,6 +57,8 @@ class Table(NamedTuple):
 
 
 class Rules(NamedTuple):
+    """Any field but the first and the last may be None."""
+
     scale: tl.tensor
     softcap: tl.tensor
     left: tl.tensor
@@ -84,14 +87,14 @@ class Scope(NamedTuple):
     n_slots: tl.tensor
 
 
-def overlay_of(tensor: torch.Tensor | None, n_keys: int) -> Overlay | None:
+def overlay_of(tensor: torch.Tensor | None, n_keys: int) -> Any:
     if tensor is None:
         return None
     batch, head, query, key = (0 if size == 1 else step for size, step in zip(tensor.shape, tensor.stride()))  # noqa: B905
     return Overlay(tensor, batch, head, query, key, n_keys, FLAGS[query != 0])
 
 
-def _table_of(tensor: torch.Tensor | None) -> Table | None:
+def _table_of(tensor: torch.Tensor | None) -> Any:
     return None if tensor is None else Table(tensor, *tensor.stride())
 
 
@@ -115,21 +118,26 @@ def is_long(q: torch.Tensor, k: torch.Tensor) -> bool:
     return q.shape[2] * k.shape[2] > SHORT_CALL
 
 
+@cache
+def _block_of(size: int) -> int:
+    return max(16, configs.next_power_of_2(size))
+
+
 def head_block(tensor: torch.Tensor) -> int:
-    return max(16, configs.next_power_of_2(tensor.shape[3]))
+    return _block_of(tensor.shape[3])
 
 
-def launch_constants(q: torch.Tensor, v: torch.Tensor, tiles: configs.Tiles) -> dict[str, int | str]:
+@cache
+def _constants(size: int, v_size: int, dtype: torch.dtype, precision: str, tiles: configs.Tiles) -> dict[str, Any]:
+    sizes = {"DIM": size, "V_DIM": v_size, "BLOCK_D": _block_of(size), "BLOCK_V": _block_of(v_size)}
+    # Were the scale fused into a subtraction in one pass alone, large float32 scores would disagree.
+    options = configs.options(tiles.warps, tiles.stages, fuse=dtype is not torch.float32)
+    return {**sizes, "PRECISION": precision, **options}
+
+
+def launch_constants(q: torch.Tensor, v: torch.Tensor, tiles: configs.Tiles) -> dict[str, Any]:
     """The compile-time arguments and launch options that every pass takes."""
-    return {
-        # Were the scale fused into a subtraction in one pass alone, large float32 scores would disagree.
-        **configs.options(tiles.warps, tiles.stages, fuse=q.dtype is not torch.float32),
-        "DIM": q.shape[3],
-        "V_DIM": v.shape[3],
-        "BLOCK_D": head_block(q),
-        "BLOCK_V": head_block(v),
-        "PRECISION": configs.precision_of(q),
-    }
+    return _constants(q.shape[3], v.shape[3], q.dtype, configs.precision_of(q), tiles)
 
 
 def attention_tiles(kernel: str, q: torch.Tensor, v: torch.Tensor, rules: Rules) -> configs.Tiles:

@@ -71,7 +71,7 @@ def test_another_format_is_never_overwritten(tmp_path):
 def test_what_could_not_be_loaded_is_never_written(tmp_path):
     model = tiny(tf.Decoder)
     model.trunk.adapter = torch.nn.Linear(2, 2)
-    with pytest.raises(tf.CheckpointError, match="no place for the weight trunk.adapter"):
+    with pytest.raises(tf.CheckpointError, match=r"no place for the weight trunk\.adapter"):
         model.save(tmp_path)
     assert not list(tmp_path.iterdir())
 

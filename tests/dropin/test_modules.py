@@ -117,8 +117,8 @@ def test_the_default_epsilon_of_rms_norm_is_torchs(dtype):
 @pytest.mark.parametrize(("norm_first", "activation"), [(False, "relu"), (True, nn.GELU("tanh"))])
 def test_swap_moves_a_whole_transformer(work, training, norm_first, activation):
     original = nn.Transformer(16, 2, 1, 1, 32, 0.0, activation, batch_first=True, norm_first=norm_first)
-    original = randomized(original).to(DEVICE).train(training)
-    model = copy.deepcopy(original)
+    original = randomized(original).to(DEVICE)  # stays in training mode: torch's fast path drops GELU's "tanh"
+    model = copy.deepcopy(original).train(training)
     parameters = list(model.parameters())
     assert tf.swap(model) is model
     assert all(before is after for before, after in zip(parameters, model.parameters(), strict=True))

@@ -46,7 +46,7 @@ def check_layer_norm(sample):
     results = [
         (out := module(x), *torch.autograd.grad(out, [x, *module.parameters()], d_out)) for module in (ours, torchs)
     ]
-    torch.testing.assert_close(*results, atol=1e-4, rtol=1e-4)
+    torch.testing.assert_close(*results, atol=1e-4, rtol=1e-4, equal_nan=True)  # some have a negative eps
 
 
 if __name__ == "__main__":

@@ -7,7 +7,7 @@ from benchmarks.offline import TARGETS
 from benchmarks.workloads import WORKLOADS
 from tests.kernels import compile_probes
 
-# Between them these launch every kernel. CI compiles all the workloads for all the targets.
+# Between them these launch every kernel.
 QUICK = (
     "attention half 64",
     "attention half 128",
@@ -42,8 +42,10 @@ def compiler():
 
 
 def case(target, name):
-    quick = target in ("sm_90", "sm_86") and name in QUICK
-    return pytest.param(target, name, marks=[] if quick else [pytest.mark.slow], id=f"{target}-{name}")
+    """sm_90 has a table of its own, and sm_86 stands for the portable one."""
+    main_target = target in ("sm_90", "sm_86")
+    marks = {2: [], 1: [pytest.mark.slow], 0: [pytest.mark.exhaustive]}[main_target + (name in QUICK)]
+    return pytest.param(target, name, marks=marks, id=f"{target}-{name}")
 
 
 @pytest.mark.parametrize(("target", "name"), [case(target, name) for target in TARGETS for name in WORKLOADS])

@@ -25,7 +25,7 @@ def test_hidden_tiles_cost_nothing(name):
 
 @counted
 def test_hidden_tiles_cost_nothing_through_the_sdpa_signature_or_in_a_bias_gradient(work):
-    inputs = leaves(heads(512, 512, n_heads=1, size=64, dtype=torch.float16))
+    inputs = leaves(heads(512, 512, n_heads=1, size=128, dtype=torch.float16))
     bias = torch.where(arange(512)[:, None] // 128 == arange(512) // 128, 0.5, -torch.inf).requires_grad_()
     tf.scaled_dot_product_attention(*inputs.values(), bias).sum().backward()
     assert work.flops == counts.dense_flops(512) * 11 // 9 // 4

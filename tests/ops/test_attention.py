@@ -387,6 +387,7 @@ def test_decoding_splits_the_keys(work, dtype, n_queries, n_heads):
         ({"segment_ids": randn(1, 6)}, TypeError, "segment_ids must have dtype integer"),
         ({"cache_lengths": tensor([1, 2])}, ValueError, "cache_lengths must have shape"),
         ({"cache_lengths": [3]}, TypeError, "cache_lengths must be a tensor"),
+        ({"scale": randn()}, TypeError, "must be numbers"),
         ({"softcap": 0.0}, ValueError, "softcap must be positive"),
         ({"dropout_p": 1.5}, ValueError, "dropout_p must be between"),
     ],

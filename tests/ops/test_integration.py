@@ -19,7 +19,7 @@ def every_attention_option(x):
         bias=x[0, :, :1],
         window=(9, None),
         relative_bias=x.flatten()[None, : 2 * length - 1],
-        segment_ids=(arange(length) // 12).expand(2, -1),
+        segment_ids=(arange(length) >= 12).int().expand(2, -1),
         cache_lengths=arange(2) + (length - 2),
         softcap=5.0,
         return_lse=True,

@@ -93,7 +93,6 @@ def test_empty_inputs(shape):
         ({"x": randn()}, ValueError, "scalar"),
         ({"weight": randn(7)}, ValueError, r"weight must have shape \(8,\)"),
         ({"residual": randn(8)}, ValueError, "residual must have shape"),
-        ({"eps": -1.0}, ValueError, "eps"),
         ({"out_dtype": torch.int32}, TypeError, "out_dtype"),
         ({"x": randn(1, 65537)}, RuntimeError, "at most 65536"),
     ],

@@ -1,9 +1,13 @@
 from ..nn.stacks import Encoder
 from .family import Family, Fields, activation_named
+from .files import CheckpointError
 
 
 def _configure(theirs: Fields) -> Fields:
     dropout = theirs["hidden_dropout_prob"]
+    n_labels = len(theirs["id2label"]) if theirs.get("id2label") else theirs["num_labels"]
+    if theirs.get("problem_type") == "regression" and n_labels > 1:
+        raise CheckpointError("problem_type regression is implemented for one label only")
     return {
         "vocab_size": theirs["vocab_size"],
         "context": theirs["max_position_embeddings"],
@@ -20,7 +24,7 @@ def _configure(theirs: Fields) -> Fields:
         "embedding_dropout": dropout,
         "attention_dropout": theirs["attention_probs_dropout_prob"],
         "head_dropout": dropout if theirs["classifier_dropout"] is None else theirs["classifier_dropout"],
-        "n_labels": len(theirs["id2label"]) if theirs.get("id2label") else theirs["num_labels"],
+        "n_labels": n_labels,
         "pooling": "first",
         "pooler": True,
     }

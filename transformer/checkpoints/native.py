@@ -53,9 +53,9 @@ def _check_fit(model: Model, weights: dict[str, Tensor]) -> None:
 
 def read(folder: Path, description: dict[str, Any]) -> tuple[Model, dict[str, Tensor]]:
     """A model without weights, and the weights for it."""
-    if description.get("version") != VERSION:
+    if (version := description.get("version")) != VERSION:
         raise CheckpointError(
-            f"its format version is {description.get('version')}, but this release reads {VERSION}; upgrade tritonformer"
+            f"the format version is {version}, but this release reads {VERSION}: upgrade tritonformer"
         )
     fields = dict(description["config"])
     fields["eos_token_ids"] = tuple(fields.get("eos_token_ids", ()))

@@ -1,9 +1,11 @@
 """tritonformer generate"""
 
+from itertools import chain
 from typing import Annotated
 
 import torch
 import typer
+from tokenizers.decoders import DecodeStream
 
 from ..nn.stacks import Decoder, Generative
 from ..ops import backends
@@ -34,15 +36,8 @@ def generate(
             ids, max_new_tokens=max_new_tokens, temperature=temperature, top_k=top_k, top_p=top_p, generator=generator
         )
         report(f"{model}, with {what_runs(stack.device)}")
-        so_far = ids[0].tolist() if isinstance(stack, Decoder) else []
-        shown = _show(tokenizer.decode(so_far), 0)
-        for token in tokens:
-            so_far.append(int(token))
-            # A character can span several tokens, and decodes as U+FFFD until its last arrives.
-            shown = _show(tokenizer.decode(so_far).rstrip("\ufffd"), shown)
-    _show(tokenizer.decode(so_far) + "\n", shown)
-
-
-def _show(text: str, already_shown: int) -> int:
-    print(printable(text[already_shown:]), end="", flush=True)
-    return max(len(text), already_shown)
+        # A character can span several tokens; the stream gives nothing until its last arrives.
+        text, shown_prompt = DecodeStream(skip_special_tokens=True), ids[0] if isinstance(stack, Decoder) else []
+        for token in chain(shown_prompt, tokens):
+            print(printable(text.step(tokenizer, int(token)) or ""), end="", flush=True)
+    print()

@@ -10,7 +10,7 @@ from torch import Tensor
 from ..ops.attention import banded_attention
 
 
-def mask_or_bias(attn_mask: Tensor | None) -> dict[str, Tensor | None]:
+def mask_or_bias(attn_mask: Tensor | None) -> dict[str, Any]:
     return {"bias": attn_mask} if attn_mask is not None and attn_mask.is_floating_point() else {"mask": attn_mask}
 
 

@@ -19,8 +19,15 @@ MAX_HEAD_SIZE = 256
 def _empty_heads(like: Tensor, size: int) -> Tensor:
     """Laid out as `like` is if that has heads inside tokens, which makes merging the heads a view."""
     batch, head, token, _ = like.stride()
-    layout = (0, 1, 2, 3) if head >= token else (2, 0, 1, 3) if head < batch < token else (0, 2, 1, 3)
-    return torch.empty_permuted((*like.shape[:3], size), layout, dtype=like.dtype, device=like.device)
+    n_batch, n_heads, length, _ = like.shape
+    width = n_heads * size
+    if head >= token:
+        strides = (length * width, length * size, size, 1)
+    elif head < batch < token:
+        strides = (width, size, n_batch * width, 1)
+    else:
+        strides = (length * width, size, width, 1)
+    return like.new_empty_strided((n_batch, n_heads, length, size), strides)
 
 
 @filled_by("attention.forward:forward")
@@ -192,6 +199,8 @@ def banded_attention(
         check_tensor("relative_bias", relative_bias, q, "float", (n_heads, max(n_queries + n_slots - 1, 0)))
     check_tensor("cache_lengths", cache_lengths, q, "integer", (n_batch,))
     check_probability("dropout_p", dropout_p)
+    if isinstance(scale, Tensor) or isinstance(softcap, Tensor):
+        raise TypeError("scale and softcap must be numbers; to learn a scale, multiply q by it")
     if softcap is not None and not 0 < softcap < math.inf:
         raise ValueError(f"softcap must be positive and finite, not {softcap}")
     ids: Any = None

@@ -10,7 +10,11 @@ def needs_grad(*tensors: Tensor | None) -> bool:
     """If not, an op skips its autograd.Function and keeps nothing for a backward pass."""
     if torch.autograd.forward_ad._current_level >= 0:
         return True  # the Function refuses a tangent, where skipping it would drop one silently
-    return torch.is_grad_enabled() and any(tensor is not None and tensor.requires_grad for tensor in tensors)
+    if torch.is_grad_enabled():
+        for tensor in tensors:
+            if tensor is not None and tensor.requires_grad:
+                return True
+    return False
 
 
 def apply(function: type[torch.autograd.Function], *args: Any) -> Any:

@@ -112,8 +112,6 @@ def _norm(
     check_tensor("weight", weight, x, "float", (width,))
     check_tensor("bias", bias, x, "float", (width,))
     check_tensor("residual", residual, x, "float", x.shape)
-    if not eps >= 0:
-        raise ValueError(f"eps must be at least 0, not {eps}")
     if out_dtype is None:
         widens = x.is_cuda and (centred or _AUTOCAST_WIDENS_RMS_NORM) and autocast_dtype(x) is not None
         out_dtype = torch.float32 if widens else x.dtype
