@@ -30,7 +30,10 @@ def _allocated() -> int:
 def _measure(case: Case, problem: Problem, peer: str, benchmark: BenchmarkFixture, toy: bool) -> records.Record:
     before = _allocated()
     run = problem.peers[peer]()
-    error = problem.error(run())
+    result, unchecked = run(), _allocated()
+    error = problem.error(result)
+    before += _allocated() - unchecked  # the expected result is kept, and is no peer's memory
+    del result
     if not error <= LARGEST_ERROR:
         return {"status": "wrong", "reason": f"relative error {error:.2g}"}
     run()  # torch.compile's CUDA graphs are recorded on a later call

@@ -7,6 +7,7 @@ from functools import cache
 from typing import Any
 from unittest.mock import patch
 
+import numpy as np
 from triton.runtime import interpreter
 
 _numpy_dtype_of_scalar = cache(interpreter._get_np_dtype)
@@ -37,6 +38,7 @@ def brisk_interpreter() -> Iterator[None]:
         return call(helper, *args, **kwargs)
 
     with (
+        np.errstate(all="ignore"),  # kernels rely on infinities, of which a GPU does not warn
         patch.object(interpreter.InterpretedFunction, "__call__", call_helper),
         patch.object(interpreter, "_get_np_dtype", _numpy_dtype),
         patch.object(interpreter, "_patch_lang_tensor", _patch_tensor_and_its_index),

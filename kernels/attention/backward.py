@@ -155,9 +155,11 @@ def backward(
     d_relative_bias: torch.Tensor | None, d_out: torch.Tensor, d_lse: torch.Tensor | None, out: torch.Tensor,
     stats: torch.Tensor, q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, *options: Any,
 ) -> None:
-    """Fill whichever of the five gradients are not None."""
+    """Fill whichever of the five gradients are not None. A `dq` with more heads than `q` holds all three."""
     n_batch, n_heads, n_queries, _ = q.shape
     _, n_kv_heads, n_slots, _ = k.shape
+    if dq is not None and dq.shape[1] > n_heads:
+        dq, dk, dv = dq.split((n_heads, n_kv_heads, n_kv_heads), dim=1)
     if n_batch * n_heads * n_queries * n_slots == 0:
         for gradient in (dq, dk, dv, d_bias, d_relative_bias):
             if gradient is not None:

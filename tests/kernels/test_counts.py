@@ -1,5 +1,7 @@
 """Bounds on work that hold on any machine."""
 
+import cProfile
+
 import pytest
 import torch
 
@@ -102,3 +104,23 @@ def test_the_loss_holds_under_a_quarter_of_the_logits():
 def test_launches_of_one_block(step):
     count, bound = counts.BLOCK_LAUNCHES[step]
     assert count(DEVICE) <= bound
+
+
+@pytest.mark.parametrize(
+    ("call", "bound"),
+    [
+        (lambda x: tf.attention(x, x, x, causal=True), 40),
+        (lambda x: tf.scaled_dot_product_attention(x, x, x), 40),
+        (lambda x: tf.layer_norm(x, x[0, 0, 0]), 28),
+    ],
+    ids=["attention", "sdpa", "layer_norm"],
+)
+def test_python_calls_on_the_way_to_a_launch(monkeypatch, call, bound):
+    """A stand-in for host time that is the same on every machine."""
+    monkeypatch.setattr("triton.runtime.jit.KernelInterface.__getitem__", lambda *_: lambda *args, **options: None)
+    x, profile = randn(1, 1, 32, 32, dtype=torch.float16), cProfile.Profile()
+    call(x)  # fills the caches
+    profile.runcall(call, x)
+    files = [(getattr(entry.code, "co_filename", ""), entry.callcount) for entry in profile.getstats()]
+    ours = [count for file, count in files if file.startswith(tf.__path__[0]) and "interpreter" not in file]
+    assert 0 < sum(ours) <= bound

@@ -25,10 +25,16 @@ def folder_with(source: Source, *patterns: str) -> Path:
     if not isinstance(source, str) or path.is_absolute() or source.startswith("."):
         raise FileNotFoundError(f"the checkpoint folder {source} does not exist")
 
-    from huggingface_hub import snapshot_download  # slow to import, and most programs never need it
+    from huggingface_hub import snapshot_download, utils  # slow to import, and most programs never need it
+
+    class ShownIfSlow(utils.tqdm):
+        """No progress bars for files that are already cached."""
+
+        def __init__(self, *args: Any, **options: Any) -> None:
+            super().__init__(*args, **options | {"delay": 1})
 
     try:
-        return Path(snapshot_download(source, allow_patterns=list(patterns)))
+        return Path(snapshot_download(source, allow_patterns=list(patterns), tqdm_class=ShownIfSlow))
     except Exception as error:  # its HTTP client's errors share no base class with its own
         reason = str(error).strip().partition("\n")[0]
         raise FileNotFoundError(

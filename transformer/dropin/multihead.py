@@ -35,8 +35,6 @@ class MultiheadAttention(nn.MultiheadAttention):
 
     def _project(self, query: Tensor, key: Tensor, value: Tensor) -> tuple[Tensor, ...]:
         width, weight, bias = self.embed_dim, self.in_proj_weight, self.in_proj_bias
-        if weight is not None and query is key and key is value:
-            return F.linear(query, weight, bias).chunk(3, dim=-1)
         if weight is not None and key is value:
             weights = weight.split((width, 2 * width))
             biases = (None, None) if bias is None else bias.split((width, 2 * width))
@@ -46,7 +44,7 @@ class MultiheadAttention(nn.MultiheadAttention):
         return tuple(F.linear(*arguments) for arguments in each)
 
     def _split_heads(self, x: Tensor) -> Tensor:
-        heads = x.unflatten(-1, (self.num_heads, self.head_dim))
+        heads = x.unflatten(-1, (x.shape[-1] // self.head_dim, self.head_dim))
         if x.dim() == 2:
             return heads.transpose(0, 1)[None]
         return heads.transpose(1, 2) if self.batch_first else heads.permute(1, 2, 0, 3)
@@ -74,7 +72,10 @@ class MultiheadAttention(nn.MultiheadAttention):
                 f"query, key and value must be all 2-D or all 3-D, not {[tuple(x.shape) for x in (query, key, value)]}"
             )
         batched = query.dim() == 3
-        q, k, v = (self._split_heads(x) for x in self._project(query, key, value))
+        packed = None
+        if self.in_proj_weight is not None and query is key and key is value:
+            packed = self._split_heads(F.linear(query, self.in_proj_weight, self.in_proj_bias))
+        q, k, v = map(self._split_heads, self._project(query, key, value)) if packed is None else packed.chunk(3, dim=1)
         n_batch, n_heads, n_queries, _ = q.shape
         n_keys = k.shape[2]
         k, v = self._with_extra_slots(k, self.bias_k), self._with_extra_slots(v, self.bias_v)
@@ -102,7 +103,10 @@ class MultiheadAttention(nn.MultiheadAttention):
             heads = weights @ v
             weights = weights.mean(1) if average_attn_weights else weights
         else:
-            heads = banded_attention(q, k, v, causal=causal, top_left=True, dropout_p=dropout_p, **options)
+            packed = None if n_extra else packed
+            heads = banded_attention(
+                q, k, v, packed=packed, causal=causal, top_left=True, dropout_p=dropout_p, **options
+            )
 
         if not batched:
             return self.out_proj(heads[0].transpose(0, 1).flatten(1)), None if weights is None else weights[0]

@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from .. import reference
-from ..ops.attention import attention
+from ..ops.attention import banded_attention
 from ..ops.autograd import autocast_dtype
 from ..ops.feed_forward import feed_forward
 from ..ops.rotary import rotary
@@ -57,13 +57,16 @@ class _Attention(nn.Module):
     def _heads(self, projected: Tensor) -> Tensor:
         return projected.unflatten(-1, (projected.shape[-1] // self.config.size_of_head, self.config.size_of_head))
 
-    def _attend(self, q: Tensor, k: Tensor, v: Tensor, context: Context, **options: Any) -> Tensor:
+    def _attend(
+        self, q: Tensor, k: Tensor, v: Tensor, context: Context, packed: Tensor | None = None, **options: Any
+    ) -> Tensor:
         options["scale"] = self.config.attention_scale
         if context.attentions is not None:
             context.attentions.append(
                 reference.attention_weights(reference.attention_scores(q, k, **options)).to(q.dtype)
             )
-        heads = attention(q, k, v, dropout_p=self.config.attention_dropout if self.training else 0.0, **options)
+        dropout_p = self.config.attention_dropout if self.training else 0.0
+        heads = banded_attention(q, k, v, packed=packed, dropout_p=dropout_p, **options)
         return self.out(heads.transpose(1, 2).flatten(2))
 
 
@@ -80,7 +83,8 @@ class SelfAttention(_Attention):
         qkv = self._heads(self.qkv(x))  # [B, T, H + 2·Hkv, D]
         if context.turns is not None:
             qkv = rotary(qkv, context.turns, n_heads + key_heads)
-        q, k, v = (part.transpose(1, 2) for part in qkv.split((n_heads, key_heads, key_heads), dim=2))
+        packed = qkv.transpose(1, 2)
+        q, k, v = packed.split((n_heads, key_heads, key_heads), dim=1)
         lengths = None
         if context.cache is not None:
             context.cache.write(self, context.rows, context.slots, qkv[:, :, n_heads:])
@@ -91,6 +95,7 @@ class SelfAttention(_Attention):
             k,
             v,
             context,
+            None if context.is_step else packed,
             causal=self.causal,
             window=self.window,
             relative_bias=context.relative_bias,

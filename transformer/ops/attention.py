@@ -16,10 +16,10 @@ from .launching import filled_by
 MAX_HEAD_SIZE = 256
 
 
-def _empty_heads(like: Tensor, size: int) -> Tensor:
+def _empty_heads(like: Tensor, n_heads: int, size: int) -> Tensor:
     """Laid out as `like` is if that has heads inside tokens, which makes merging the heads a view."""
     batch, head, token, _ = like.stride()
-    n_batch, n_heads, length, _ = like.shape
+    n_batch, _, length, _ = like.shape
     width = n_heads * size
     if head >= token:
         strides = (length * width, length * size, size, 1)
@@ -54,7 +54,7 @@ def attention_forward(
     n_batch, n_heads, n_queries, _ = q.shape
     stats = q.new_empty((n_batch, n_heads, 2, n_queries), dtype=torch.float32) if keep_stats else None
     lse = q.new_empty((n_batch, n_heads, n_queries), dtype=torch.float32) if return_lse else None
-    return _empty_heads(q, v.shape[3]), stats, lse
+    return _empty_heads(q, n_heads, v.shape[3]), stats, lse
 
 
 @filled_by("attention.backward:backward")
@@ -80,16 +80,22 @@ def attention_backward(
     dropout_p: float,
     *,
     wanted: list[bool],
+    packed: bool,
 ) -> tuple[Tensor | None, Tensor | None, Tensor | None, Tensor | None, Tensor | None]:
-    dq, dk, dv = (_empty_heads(x, x.shape[3]) if want else None for x, want in zip((q, k, v), wanted, strict=False))
+    """If `packed`, the first result holds the heads of dQ, dK and dV in turn."""
+    dq, dk, dv = (
+        _empty_heads(x, x.shape[1], x.shape[3]) if want else None for x, want in zip((q, k, v), wanted, strict=False)
+    )
+    if packed:
+        dq = _empty_heads(q, q.shape[1] + 2 * k.shape[1], q.shape[3])
     return dq, dk, dv, empty_if(wanted[3], bias), empty_if(wanted[4], relative_bias)
 
 
 class _Attention(torch.autograd.Function):
-    """Takes `return_lse`, then the arguments of `attention_forward`: ten tensors and five numbers."""
+    """Takes `return_lse` and `packed`, then the arguments of `attention_forward`: ten tensors and five numbers."""
 
     @staticmethod
-    def forward(ctx: Any, return_lse: bool, *args: Any) -> tuple[Tensor, Tensor | None]:
+    def forward(ctx: Any, return_lse: bool, packed: Tensor | None, *args: Any) -> tuple[Tensor, Tensor | None]:
         out, stats, lse = attention_forward(*args, keep_stats=True, return_lse=return_lse)  # type: ignore[call-arg]
         ctx.save_for_backward(out, stats, *args[:10])
         ctx.numbers = args[10:]
@@ -100,7 +106,7 @@ class _Attention(torch.autograd.Function):
     def backward(ctx: Any, d_out: Tensor | None, d_lse: Tensor | None) -> tuple[Tensor | None, ...]:
         refuse_second_derivative("attention")
         saved = ctx.saved_tensors
-        _, want_q, want_k, want_v, _, want_bias, want_relative_bias = ctx.needs_input_grad[:7]
+        _, packed, want_q, want_k, want_v, _, want_bias, want_relative_bias = ctx.needs_input_grad[:8]
         only_lse = d_out is None
         dq, dk, dv, d_bias, d_relative_bias = attention_backward(
             torch.zeros_like(saved[0]) if d_out is None else d_out,
@@ -108,10 +114,12 @@ class _Attention(torch.autograd.Function):
             *saved,
             *ctx.numbers,
             wanted=[want_q, want_k, want_v and not only_lse, want_bias, want_relative_bias],
+            packed=packed,
         )
         if want_v and only_lse:
             dv = torch.zeros_like(saved[4])
-        return None, dq, dk, dv, None, d_bias, d_relative_bias, *[None] * 9
+        d_packed, dq = (dq, None) if packed else (None, dq)
+        return None, d_packed, dq, dk, dv, None, d_bias, d_relative_bias, *[None] * 9
 
 
 def _check_heads(q: Tensor, k: Tensor, v: Tensor) -> None:
@@ -177,6 +185,7 @@ def banded_attention(
     *,
     causal: bool = False,
     top_left: bool = False,
+    packed: Tensor | None = None,
     mask: Tensor | None = None,
     bias: Tensor | None = None,
     relative_bias: Tensor | None = None,
@@ -188,7 +197,13 @@ def banded_attention(
     dropout_p: float = 0.0,
     return_lse: bool = False,
 ) -> Any:
-    """`attention`, with one more option for the drop-ins: `top_left` puts query i at position i, as torch does."""
+    """`attention`, with two more options for our own modules.
+
+    Args:
+        top_left: put query i at position i, as torch does.
+        packed: the tensor [B, H + 2·Hkv, L, D] that q, k and v were split from. Their gradients are then written
+            side by side as its own, where autograd would have copied them together.
+    """
     q, k, v = autocast(q, k, v)
     _check_heads(q, k, v)
     n_batch, n_heads, n_queries, _ = q.shape
@@ -230,6 +245,9 @@ def banded_attention(
             return_lse=return_lse,
         )
 
+    differentiable = needs_grad(q, k, v, bias, relative_bias)
+    if differentiable and packed is not None:
+        q, k, v = q.detach(), k.detach(), v.detach()
     args: Any = (
         q,
         k,
@@ -246,8 +264,8 @@ def banded_attention(
         None if softcap is None else float(softcap),
         float(dropout_p),
     )
-    if needs_grad(q, k, v, bias, relative_bias):
-        out, lse = apply(_Attention, return_lse, *args)
+    if differentiable:
+        out, lse = apply(_Attention, return_lse, packed, *args)
     else:
         out, _, lse = attention_forward(*args, keep_stats=False, return_lse=return_lse)
     return (out, lse) if return_lse else out
