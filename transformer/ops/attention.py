@@ -245,6 +245,8 @@ def banded_attention(
             return_lse=return_lse,
         )
 
+    if bias is not None and bias.dtype is torch.float64:
+        bias = bias.float()  # its tiles would not fit in shared memory
     differentiable = needs_grad(q, k, v, bias, relative_bias)
     if differentiable and packed is not None:
         q, k, v = q.detach(), k.detach(), v.detach()
