@@ -54,7 +54,7 @@ class Maker:
         n_keys: int | None = None,
     ) -> Call:
         decoding = n_queries == 1
-        batch, kv_heads = (4, 8 if decoding else 16 // group) if self.large else (1, 2)
+        batch, kv_heads = (4, 24 // group) if self.large else (1, 2)
         n_keys = n_keys or ((32768 if decoding else 4096) if self.large else 512)
         n_queries, heads = n_queries or n_keys, kv_heads * group
         keys = (batch, kv_heads, n_keys, size)

@@ -144,3 +144,11 @@ def test_a_window_and_packed_sequences_are_honoured_without_a_mask():
 def test_what_cannot_be_honoured_is_refused(name):
     with pytest.raises(NotImplementedError, match=name):
         attention_forward(nn.Module(), *heads(3, 3).values(), None, **{name: tensor([0, 3])})
+
+
+def test_a_model_compiles_whole_on_our_back_end(work):
+    ours, eager = twins(*MODELS["llama"][:2])
+    ids, mask = padded_batch((18, 5))
+    logits = torch.compile(ours, fullgraph=True, backend="aot_eager")(ids, attention_mask=mask).logits
+    assert_close(logits[mask > 0], eager(ids, attention_mask=mask).logits[mask > 0])
+    assert attention_calls(work) == 1

@@ -168,3 +168,12 @@ def test_a_swapped_layer_compiles_whole(work):
     result = torch.compile(layer, fullgraph=True, backend="aot_eager")(x)
     assert set(work.launches) == {"attention_forward", "feed_forward_up", "norm_forward"}
     assert_close(result, layer(x))
+
+
+@pytest.mark.filterwarnings("ignore:The PyTorch API of nested")
+@torch.no_grad()
+def test_nested_tensors_go_to_torch():
+    x = torch.nested.nested_tensor([randn(3, 16), randn(5, 16)])
+    assert_close(*(module(x).unbind() for module in twins("LayerNorm", 16)))
+    modules = twins("MultiheadAttention", 16, 2, batch_first=True)
+    assert_close(*(module.eval()(x, x, x, need_weights=False)[0].unbind() for module in modules))

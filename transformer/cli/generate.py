@@ -37,7 +37,7 @@ def generate(
         )
         report(f"{model}, with {what_runs(stack.device)}")
         # A character can span several tokens; the stream gives nothing until its last arrives.
-        text, shown_prompt = DecodeStream(skip_special_tokens=True), ids[0] if isinstance(stack, Decoder) else []
-        for token in chain(shown_prompt, tokens):
+        text = DecodeStream(skip_special_tokens=True)
+        for token in chain(ids[0], tokens) if isinstance(stack, Decoder) else tokens:
             print(printable(text.step(tokenizer, int(token)) or ""), end="", flush=True)
     print()

@@ -30,6 +30,8 @@ def _over_last_axes(
 class LayerNorm(nn.LayerNorm):
     def forward(self, input: Tensor, residual: Tensor | None = None, out_dtype: torch.dtype | None = None) -> Any:
         """With `residual`, returns (norm(input + residual), input + residual)."""
+        if input.is_nested and residual is None and out_dtype is None:
+            return super().forward(input)
         return _over_last_axes(
             layer_norm,
             self.normalized_shape,
@@ -45,6 +47,8 @@ class LayerNorm(nn.LayerNorm):
 class RMSNorm(nn.RMSNorm):
     def forward(self, x: Tensor, residual: Tensor | None = None, out_dtype: torch.dtype | None = None) -> Any:
         """With `residual`, returns (norm(x + residual), x + residual)."""
+        if x.is_nested and residual is None and out_dtype is None:
+            return super().forward(x)
         # torch's default is the epsilon of the dtype that it computes in.
         eps = torch.finfo(torch.promote_types(x.dtype, torch.float32)).eps if self.eps is None else self.eps
         return _over_last_axes(rms_norm, self.normalized_shape, x, residual, self.weight, eps=eps, out_dtype=out_dtype)
