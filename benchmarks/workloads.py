@@ -71,15 +71,9 @@ class Maker:
             "return_lse": lambda: True,
         }
         # Biases are float32, which takes the most shared memory.
-        biases = {
-            "bias": (n_queries, n_keys),
-            "key_bias": (n_keys,),
-            "query_bias": (n_queries, 1),
-            "relative_bias": (heads, n_queries + n_keys - 1),
-        }
+        biases = {"bias": (n_queries, n_keys), "key_bias": (n_keys,), "relative_bias": (heads, n_queries + n_keys - 1)}
         inputs |= self.random(
-            torch.float32,
-            **{name.removeprefix("key_").removeprefix("query_"): biases[name] for name in options if name in biases},
+            torch.float32, **{name.removeprefix("key_"): biases[name] for name in options if name in biases}
         )
         chosen = {name: available[name]() for name in options if name not in biases}
         return Call(tf.attention, inputs, chosen, accuracy.attention_terms, backward=not decoding)
@@ -160,7 +154,7 @@ WORKLOADS: dict[str, Workload] = {
     "attention mask": _attention(torch.bfloat16, 128, "mask"),
     "attention odd sizes": _attention(torch.float16, 80, "causal", "cache_lengths", n_queries=333, n_keys=1001),
     "attention short": _attention(torch.float16, 24, "mask", "key_bias", n_queries=17, n_keys=33, group=3),
-    "attention one key": _attention(torch.float16, 8, "query_bias", "segment_ids", "dropout_p", n_keys=1),
+    "attention one key": _attention(torch.float16, 8, "bias", "segment_ids", "dropout_p", n_keys=1),
     "decode wide group": _attention(torch.bfloat16, 128, n_queries=1, group=64),
     "rms_norm 1": partial(Maker.norm, width=1, centred=False),
     "rms_norm 1600": partial(Maker.norm, width=1600, centred=False),

@@ -198,6 +198,6 @@ def backward(
 
     inputs = Inputs(terms, stats, d_out, q, k, v, rules, cells)
     if d_bias is not None:
-        dense_bias_gradient(d_bias, inputs)
+        dense_bias_gradient(d_bias, d_lse, inputs)
     if d_relative_bias is not None:
         relative_bias_gradient(d_relative_bias, inputs)

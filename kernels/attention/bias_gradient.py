@@ -12,7 +12,7 @@ import triton.language as tl
 
 from ..tiles import Matrix, addresses, dot, load_tile, store_tile, tile_source
 from .cells import Cells
-from .plan import DIAGONAL, HEADS, KEYS, QUERIES, line_of_program, lines_of, locate, make_plan
+from .plan import DIAGONAL, HEADS, QUERIES, line_of_program, lines_of, locate, make_plan
 from .row_terms import load_deltas, load_row_stats
 from .rules import Rules, Scope, attention_tiles, head_block, is_long, keys_in_use, launch_constants
 from .scores import Tile, relative_index, score_gradient, scores_of, survivors
@@ -98,8 +98,6 @@ def attention_bias_gradient(
     else:
         if ALONG == QUERIES:
             total = tl.sum(total, 0, keep_dims=True)
-        elif ALONG == KEYS:
-            total = tl.sum(total, 1, keep_dims=True)
         store_tile(Matrix(sums, sums_strides, own_batch, own_head, n_queries, n_slots), origin[2], origin[3], total)
 
 
@@ -119,17 +117,22 @@ def _sum_along(along: tl.constexpr, sums: torch.Tensor, inputs: Inputs) -> None:
     )
 
 
-def dense_bias_gradient(d_bias: torch.Tensor, inputs: Inputs) -> None:
-    n_batch, n_heads, n_queries, _ = inputs.q.shape
+def dense_bias_gradient(d_bias: torch.Tensor, d_lse: torch.Tensor | None, inputs: Inputs) -> None:
     _, _, own_queries, own_keys = d_bias.shape
-    if own_queries > 1 and own_keys > 1:
+    if own_keys == 1:
+        # Shifting a whole row moves its log-sum-exp and nothing else. Summed by tiles, that would be noise.
+        if d_lse is None:
+            d_bias.zero_()
+        else:
+            sees_a_key = inputs.stats[:, :, 0] < torch.inf
+            d_bias.copy_(torch.where(sees_a_key, d_lse, 0.0)[..., None].sum_to_size(d_bias.shape))
+    elif own_queries == 1:
+        # A row for every head is linear in the length, and keeps the heads running side by side.
+        sums = inputs.terms.new_empty((*inputs.q.shape[:2], 1, own_keys))
+        _sum_along(QUERIES, sums, inputs)
+        d_bias.copy_(sums.sum_to_size(d_bias.shape))
+    else:
         _sum_along(HEADS, d_bias, inputs)
-        return
-    # A row or column for every head is linear in the length, and keeps the heads running side by side.
-    along, shape = (QUERIES, (1, own_keys)) if own_keys > 1 else (KEYS, (n_queries, 1))
-    sums = inputs.terms.new_empty((n_batch, n_heads, *shape))
-    _sum_along(along, sums, inputs)
-    d_bias.copy_(sums.sum_to_size(d_bias.shape))
 
 
 def relative_bias_gradient(d_relative_bias: torch.Tensor, inputs: Inputs) -> None:

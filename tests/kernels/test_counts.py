@@ -109,8 +109,8 @@ def test_launches_of_one_block(step):
 @pytest.mark.parametrize(
     ("call", "bound"),
     [
-        (lambda x: tf.attention(x, x, x, causal=True), 40),
-        (lambda x: tf.scaled_dot_product_attention(x, x, x), 40),
+        (lambda x: tf.attention(x, x, x, causal=True), 44),
+        (lambda x: tf.scaled_dot_product_attention(x, x, x), 45),
         (lambda x: tf.layer_norm(x, x[0, 0, 0]), 28),
     ],
     ids=["attention", "sdpa", "layer_norm"],

@@ -4,6 +4,7 @@ import math
 from pathlib import Path
 from typing import Annotated
 
+import numpy as np
 import torch
 import typer
 
@@ -16,7 +17,7 @@ MAX_TOKENS = 64  # more could not be read on the axes
 HEADS_ACROSS = 4
 
 
-def _draw(weights: torch.Tensor, labels: list[str], title: str, out: Path) -> None:
+def _draw(weights: np.ndarray, labels: list[str], title: str, out: Path) -> None:
     from matplotlib.figure import Figure  # slow to import, and no other command needs it
 
     across = min(HEADS_ACROSS, len(weights))
@@ -60,5 +61,5 @@ def attend(
             layers = stack(ids, output_attentions=True).attentions
     words = (tokenizer.decode([token], skip_special_tokens=False) for token in ids[0].tolist())
     labels = [printable(word).replace("\n", "\\n").strip() or "␣" for word in words]
-    _draw(layers[layer][0].float().cpu(), labels, printable(f"{model}, layer {layer % n_layers}"), out)
+    _draw(layers[layer][0].float().cpu().numpy(), labels, printable(f"{model}, layer {layer % n_layers}"), out)
     report(f"wrote {out}")
