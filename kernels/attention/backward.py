@@ -170,7 +170,8 @@ def backward(
     sizes = (n_heads, n_heads // n_kv_heads, n_queries, n_slots)
     long = is_long(q, k)
     planned = long and needs_plan(rules)
-    cells = sort_cells(rules) if planned else Cells(None, None)
+    # The gradient of a bias follows a plan at any length.
+    cells = sort_cells(rules) if planned or d_bias is not None or d_relative_bias is not None else Cells(None, None)
     terms = new_terms(q)
     if long and d_out.stride(3) != 1:
         d_out = d_out.contiguous()  # as from sum(): one copy, or narrow loads on every visit

@@ -62,7 +62,7 @@ def draw_call(rng):
 
 
 @pytest.mark.parametrize("long", [False, True], ids=["short", "long"])
-@settings(max_examples=25)
+@settings(max_examples=40)
 @given(rng=st.randoms(use_true_random=True))
 def test_any_mix_of_shapes_strides_and_options(long, rng):
     torch.manual_seed(rng.getrandbits(32))
@@ -256,14 +256,21 @@ def test_a_bias_gradient_has_the_shape_of_the_bias(shape):
         ("q", {"dq"}),
         ("v", {"dq", "dkdv"}),
         ("k", {"dq", "dkdv"}),
-        ("bias", {"dq", "plan", "bias_gradient"}),
-        ("relative_bias", {"dq", "plan", "bias_gradient"}),
+        ("bias", {"dq", "cells", "plan", "bias_gradient"}),
+        ("relative_bias", {"dq", "cells", "plan", "bias_gradient"}),
     ],
 )
 def test_only_the_wanted_gradients_are_computed(work, trained, passes):
     inputs = heads(20, 24) | {"bias": randn(20, 24), "relative_bias": randn(2, 43)}
     assert_accurate(attention, reference.attention, inputs, frozen=set(inputs) - {trained})
     assert set(work.launches) == {f"attention_{name}" for name in {"forward", *passes}}
+
+
+@pytest.mark.parametrize("trained", ["bias", "relative_bias"])
+def test_a_short_call_applies_its_mask_to_whole_tiles_of_a_bias_gradient(dtype, trained):
+    shape = (130, 70) if trained == "bias" else (1, 199)
+    inputs = heads(130, 70, n_heads=1, dtype=dtype) | {trained: randn(*shape)}
+    assert_attention(inputs, mask=torch.rand(130, 70, device=DEVICE) < 0.5)
 
 
 def test_a_loss_on_the_log_sum_exp_alone(dtype):
