@@ -76,21 +76,22 @@ def attention_bias_gradient(
                 queries = query + tl.arange(0, BLOCK_Q)
                 tile = Tile(query, key, queries[:, None], key + tl.arange(0, BLOCK_K)[None, :])
 
-                q_rows = load_tile(Matrix(q, q_strides, batch, head, n_queries, DIM), query, 0, BLOCK_Q, BLOCK_D)
-                d_rows = load_tile(
-                    Matrix(d_out, d_out_strides, batch, head, n_queries, V_DIM), query, 0, BLOCK_Q, BLOCK_V
-                )
-                keys = load_tile(Matrix(k, k_strides, batch, head // group, n_keys, DIM), key, 0, BLOCK_K, BLOCK_D)
-                values = load_tile(Matrix(v, v_strides, batch, head // group, n_keys, V_DIM), key, 0, BLOCK_K, BLOCK_V)
-                row_max, log_sum = load_row_stats(rules, terms, scope, queries)
-                delta = load_deltas(terms, scope, queries)
+                q_head = Matrix(q, q_strides, batch, head, n_queries, DIM)
+                d_out_head = Matrix(d_out, d_out_strides, batch, head, n_queries, V_DIM)
+                k_head = Matrix(k, k_strides, batch, head // group, n_keys, DIM)
+                v_head = Matrix(v, v_strides, batch, head // group, n_keys, V_DIM)
 
-                scores, _ = scores_of(rules, scope, tile, dot(q_rows, tl.trans(keys), None, PRECISION), PHASE != FULL)
+                # Each pair is loaded just before its product, so that unpipelined they share their memory.
+                q_rows = load_tile(q_head, query, 0, BLOCK_Q, BLOCK_D)
+                products = dot(q_rows, tl.trans(load_tile(k_head, key, 0, BLOCK_K, BLOCK_D)), None, PRECISION)
+                d_rows = load_tile(d_out_head, query, 0, BLOCK_Q, BLOCK_V)
+                d_kept = dot(d_rows, tl.trans(load_tile(v_head, key, 0, BLOCK_K, BLOCK_V)), None, PRECISION)
+
+                scores, _ = scores_of(rules, scope, tile, products, PHASE != FULL)
+                row_max, log_sum = load_row_stats(rules, terms, scope, queries)
                 weights = weights_of(rules, scores, row_max[:, None], log_sum[:, None])
-                d_kept = dot(d_rows, tl.trans(values), None, PRECISION)
-                total += score_gradient(
-                    rules, weights, d_kept, survivors(rules, scope, tile, BLOCK_Q, BLOCK_K), delta[:, None]
-                )
+                keep = survivors(rules, scope, tile, BLOCK_Q, BLOCK_K)
+                total += score_gradient(rules, weights, d_kept, keep, load_deltas(terms, scope, queries)[:, None])
 
     origin = locate(plane, sharing, line, 0, ALONG, BLOCK_Q, BLOCK_K)
     if ALONG == DIAGONAL:
