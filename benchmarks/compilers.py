@@ -2,10 +2,12 @@
 
 import multiprocessing
 import os
-from collections.abc import Iterator
-from concurrent.futures import ProcessPoolExecutor
-from contextlib import contextmanager
+from concurrent.futures import Future, ProcessPoolExecutor
 from typing import Any, NamedTuple
+from unittest.mock import patch
+
+from .offline import Target, compile_for, count, machine_code, tiles_overridden
+from .workloads import WORKLOADS, Maker
 
 
 class Loop(NamedTuple):
@@ -25,25 +27,18 @@ class KernelReport(NamedTuple):
     loops: tuple[Loop, ...] = ()
 
 
-def _leave_the_interpreter() -> None:
-    os.environ.pop("TRITON_INTERPRET", None)
+class Compilers(ProcessPoolExecutor):
+    def __init__(self, count: int | None = None) -> None:
+        super().__init__(count, multiprocessing.get_context("spawn"))
+
+    def submit(self, function: Any, /, *args: Any, **kwargs: Any) -> Future[Any]:
+        with patch.dict(os.environ):  # workers start here, and must not inherit the interpreter
+            os.environ.pop("TRITON_INTERPRET", None)
+            return super().submit(function, *args, **kwargs)
 
 
-@contextmanager
-def compilers(count: int | None = None) -> Iterator[ProcessPoolExecutor]:
-    """Workers for the functions below, which therefore import Triton only when they are called."""
-    pool = ProcessPoolExecutor(count, multiprocessing.get_context("spawn"), _leave_the_interpreter)
-    try:
-        yield pool
-    finally:
-        pool.shutdown(cancel_futures=True)
-
-
-def compile_workload(target: Any, name: str, tiles: dict[str, Any] | None = None) -> list[KernelReport]:
+def compile_workload(target: str | Target, name: str, tiles: dict[str, Any] | None = None) -> list[KernelReport]:
     """Each distinct kernel of a workload, with `tiles` in place of those entries of the table."""
-    from .offline import compile_for, count, machine_code, tiles_overridden
-    from .workloads import WORKLOADS, Maker
-
     with compile_for(target) as kernels, tiles_overridden(tiles or {}):
         WORKLOADS[name](Maker()).run()
     reports = []

@@ -14,6 +14,7 @@ if __name__ == "__main__":
     os.environ["TRITON_INTERPRET"] = "1"  # before anything imports Triton
 
 import torch
+import triton
 import typer
 from torch import Tensor
 from triton.runtime.jit import KernelInterface
@@ -21,7 +22,7 @@ from triton.runtime.jit import KernelInterface
 import tritonformer as tf
 from tritonformer.generation import Generation, Sampling
 
-from .compilers import compile_workload, compilers
+from .compilers import Compilers, compile_workload
 from .markdown import publish, table
 from .torch_work import TorchWork
 from .work import watch
@@ -150,8 +151,8 @@ def _op_rows() -> Iterator[list[str]]:
         "feed_forward, 512 × 256 × 1024": partial(
             _both_passes, tf.feed_forward, _leaves((512, 256), (1024, 256), (256, 1024), (1024,), (256,))
         ),
-        "linear_cross_entropy, 768 × 64 × 4096": partial(
-            _both_passes, tf.linear_cross_entropy, _leaves((768, 64), (4096, 64)), target=target
+        "linear_cross_entropy, 768 × 128 × 4096": partial(
+            _both_passes, tf.linear_cross_entropy, _leaves((768, 128), (4096, 128)), target=target
         ),
     }
     for name, call in calls.items():
@@ -197,7 +198,7 @@ _SHOWN = (
 
 
 def _kernel_table(targets: list[str]) -> str:
-    with compilers() as pool:
+    with Compilers() as pool:
         jobs = {name: [pool.submit(compile_workload, target, name) for target in targets] for name in _SHOWN}
         rows = []
         for name, by_target in jobs.items():
@@ -218,8 +219,6 @@ def main(
     write: Annotated[bool, typer.Option(help="Also put the tables in docs/performance.md.")] = False,
     target: Annotated[list[str] | None, typer.Option(help="A target to compile for; may be repeated.")] = None,
 ) -> None:
-    import triton
-
     versions = f"Counted with torch {torch.__version__.partition('+')[0]} and Triton {triton.__version__}."
     legend = "Registers / spilled bytes / KB of shared memory:"
     kernels = _kernel_table(target or ["sm_90", "sm_80", "sm_86", "sm_100", "sm_120", "gfx942"])

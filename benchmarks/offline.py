@@ -117,7 +117,9 @@ def machine_code(kernel: CompiledKernel) -> MachineCode:
         cubin.write(kernel.asm["cubin"])
         cubin.flush()
         environment = {"NVDISASM_PATH": tool.removesuffix("cuobjdump")}
-        dump = subprocess.check_output([tool, "-res-usage", "-sass", cubin.name], text=True, env=environment)
+        dump = subprocess.check_output(
+            [tool, "-res-usage", "-sass", cubin.name], text=True, env=environment, stderr=subprocess.PIPE
+        )
     usage = dict(re.findall(r"\b(REG|STACK):(\d+)", dump))
     listing = [(int(address, 16), text) for address, text in re.findall(r"/\*([0-9a-f]{4,})\*/\s+(.*?);", dump)]
     return MachineCode(

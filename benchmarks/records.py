@@ -19,10 +19,12 @@ Record = dict[str, Any]
 
 def _commit() -> str:
     """A copy of the tree may lack its history; COMMIT then names it."""
-    described = subprocess.run(
-        "git describe --always --dirty", shell=True, cwd=RESULTS.parent, capture_output=True, text=True
-    )
-    return os.environ.get("COMMIT") or described.stdout.strip() or "unknown"
+    # New results and figures do not make the code dirty.
+    command = "git rev-parse --short HEAD && git status --porcelain kernels transformer benchmarks :^benchmarks/results"
+    lines = subprocess.run(
+        command, shell=True, cwd=RESULTS.parents[1], capture_output=True, text=True
+    ).stdout.splitlines()
+    return os.environ.get("COMMIT") or (lines[0] + "-dirty" * (len(lines) > 1) if lines else "unknown")
 
 
 @cache

@@ -18,12 +18,16 @@ import torch
 if __name__ == "__main__" and not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"  # before anything imports Triton
 
+import triton
 import typer
 
-from .compilers import KernelReport, compile_workload, compilers
+from tritonformer.kernels import configs
 
-# Triton is imported inside the functions: the compilers' workers import this module before they leave the
-# interpreter.
+from . import timing
+from .compilers import Compilers, KernelReport, compile_workload
+from .offline import TARGETS, Target, tiles_overridden
+from .timing import DEVICE
+from .workloads import Maker, workloads_of
 
 _CHOICES: dict[str, dict[str, tuple[int, ...]]] = {
     "attention": {"rows": (16, 32, 64, 128), "cols": (32, 64, 128), "warps": (4, 8), "stages": (1, 2, 3, 4)},
@@ -58,14 +62,6 @@ def candidates(key: str, current: Shape) -> list[Shape]:
 
 class Tuner:
     def __init__(self, pool: Executor, toy: bool) -> None:
-        import triton
-
-        from tritonformer.kernels import configs
-
-        from .offline import TARGETS, Target
-        from .timing import DEVICE
-        from .workloads import Maker
-
         self.pool, self.toy, self.maker = pool, toy, Maker(DEVICE, large=not toy)
         self.gpu = configs.gpu_of(torch.device(DEVICE))
         self.target = TARGETS["sm_90"]
@@ -76,13 +72,9 @@ class Tuner:
 
     def viable(self, key: str, shapes: list[Shape], deadline: float) -> Iterator[Shape]:
         """Those of `shapes` that compile, fit, and spill no more than the first. The rest never reach the GPU."""
-        from tritonformer.kernels.configs import Tiles
-
-        from .workloads import workloads_of
-
         jobs = {
             shape: [
-                self.pool.submit(compile_workload, self.target, name, {key: Tiles(*shape)})
+                self.pool.submit(compile_workload, self.target, name, {key: configs.Tiles(*shape)})
                 for name in workloads_of(key)
             ]
             for shape in shapes
@@ -104,12 +96,6 @@ class Tuner:
 
     def search(self, key: str, deadline: float, limit: int) -> dict[Shape, float]:
         """The seconds that the workload takes with each shape that gives right results."""
-        from tritonformer.kernels import configs
-
-        from . import timing
-        from .offline import tiles_overridden
-        from .workloads import Maker, workloads_of
-
         current = tuple(configs.table_of(self.gpu.architecture)[key])
         workload = next(iter(workloads_of(key).values()))
         timed, checked, times = workload(self.maker), workload(Maker(self.maker.device)), {}
@@ -139,8 +125,6 @@ def main(
     toy: Annotated[bool, typer.Option(help="Small sizes, to check this tool without a GPU.")] = False,
     tables: Annotated[Path | None, typer.Option(help="The folder to write to; kernels/tables by default.")] = None,
 ) -> None:
-    from tritonformer.kernels import configs
-
     if (configs.INTERPRETING and not toy) or (toy and tables is None):
         raise typer.BadParameter("tuning needs a GPU; without one, give --toy and a scratch folder as --tables")
     wanted = tuple(
@@ -151,7 +135,7 @@ def main(
         raise typer.BadParameter(f"no key of the tile tables starts with {' or '.join(wanted)}")
 
     end = time.monotonic() + seconds
-    with compilers() as pool:
+    with Compilers() as pool:
         tuner = Tuner(pool, toy)
         for index, key in enumerate(keys):
             current = tuple(configs.table_of(tuner.gpu.architecture)[key])

@@ -129,6 +129,8 @@ def main(
     )
     if not isinstance(decoder, tf.Decoder):
         raise ValueError(f"{model} is not a decoder")
+    if length > (decoder.config.context or length):
+        raise ValueError(f"--length {length} is more than the model's context of {decoder.config.context}")
     training, held_out = split(file, documents, tokenizer, decoder.config, length)
     out.mkdir(parents=True, exist_ok=True)
 

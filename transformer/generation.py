@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .nn.stacks import Generative, Step
+from .nn.generative import Generative, Step
 
 STEPS_BETWEEN_STOP_CHECKS = 8
 MIN_STEPS_TO_CAPTURE = 4  # capturing costs about as much as this many eager steps

@@ -1,4 +1,4 @@
-"""Run in a compiler's worker process, and so import Triton only when called."""
+"""Questions about compiled kernels, to be asked in a compiler's worker process."""
 
 import re
 from collections import Counter
@@ -6,8 +6,11 @@ from pathlib import Path
 from unittest.mock import patch
 
 import torch
+from triton.runtime.jit import JITFunction
 
 import tritonformer as tf
+from benchmarks.compilers import compile_workload
+from benchmarks.offline import compile_for
 
 
 def kernels_in_the_source():
@@ -16,16 +19,10 @@ def kernels_in_the_source():
 
 
 def launched_by(names):
-    from benchmarks.compilers import compile_workload
-
     return {kernel.name for name in names for kernel in compile_workload("sm_90", name)}
 
 
 def variants_over_64_lengths():
-    from triton.runtime.jit import JITFunction
-
-    from benchmarks.offline import compile_for
-
     variants = set()
 
     def note(kernel, key, *rest):
@@ -41,8 +38,6 @@ def variants_over_64_lengths():
 
 
 def uses_tf32(precision):
-    from benchmarks.offline import compile_for
-
     torch.set_float32_matmul_precision(precision)
     x = torch.empty(1, 1, 64, 16)
     with compile_for("sm_90") as kernels:

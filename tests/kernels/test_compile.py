@@ -2,7 +2,7 @@
 
 import pytest
 
-from benchmarks.compilers import compile_workload, compilers
+from benchmarks.compilers import Compilers, compile_workload
 from benchmarks.offline import TARGETS
 from benchmarks.workloads import WORKLOADS
 from tests.kernels import compile_probes
@@ -37,7 +37,7 @@ HELPERS = {"attention_cells", "attention_plan", "partial_sums"}
 
 @pytest.fixture(scope="module")
 def compiler():
-    with compilers(1) as pool:
+    with Compilers(1) as pool:
         yield lambda function, *args: pool.submit(function, *args).result()
 
 

@@ -7,7 +7,8 @@ import torch
 import typer
 from tokenizers.decoders import DecodeStream
 
-from ..nn.stacks import Decoder, Generative
+from ..nn.generative import Generative
+from ..nn.stacks import Decoder
 from ..ops import backends
 from .runtime import Backend, BackendOption, ModelOption, encode, open_model, what_runs
 from .terminal import printable, report

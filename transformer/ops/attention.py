@@ -8,6 +8,7 @@ from torch import Tensor
 
 from .. import reference
 from ..reference import SegmentIds, Window
+from .attention_checks import band_of, check_heads, check_segment_ids, over_scores
 from .autograd import apply, autocast, dropout_seed, empty_if, needs_grad, refuse_second_derivative
 from .backends import runs_kernels
 from .checks import check_probability, check_tensor
@@ -122,62 +123,6 @@ class _Attention(torch.autograd.Function):
         return None, d_packed, dq, dk, dv, None, d_bias, d_relative_bias, *[None] * 9
 
 
-def _check_heads(q: Tensor, k: Tensor, v: Tensor) -> None:
-    check_tensor("q", q, q, "float")
-    check_tensor("k", k, q, q.dtype)
-    check_tensor("v", v, q, q.dtype)
-    q_shape, k_shape, v_shape = q.shape, k.shape, v.shape
-    if not len(q_shape) == len(k_shape) == len(v_shape) == 4:
-        problem = "q, k and v must be 4-D, [batch, heads, length, head size]"
-    elif not q_shape[0] == k_shape[0] == v_shape[0]:
-        problem = "q, k and v must have one batch size"
-    elif q_shape[3] != k_shape[3]:
-        problem = "q and k must have one head size"
-    elif k_shape[1] != v_shape[1] or k_shape[2] != v_shape[2]:
-        problem = "k and v must have the same number of heads and the same length"
-    elif q_shape[1] != k_shape[1] and (k_shape[1] == 0 or q_shape[1] % k_shape[1]):
-        problem = "the number of key heads must divide the number of query heads"
-    else:
-        return
-    raise ValueError(f"{problem}; got shapes q {tuple(q_shape)}, k {tuple(k_shape)}, v {tuple(v_shape)}")
-
-
-def _over_scores(name: str, tensor: Tensor | None, dtype: torch.dtype | str, q: Tensor, k: Tensor) -> Tensor | None:
-    """A mask or bias, checked and made 4-D."""
-    if tensor is None:
-        return None
-    check_tensor(name, tensor, q, dtype)
-    scores = (*q.shape[:3], k.shape[2])
-    padded = tensor if tensor.dim() >= 4 else tensor[(None,) * (4 - tensor.dim())]
-    if padded.dim() > 4 or any(size != 1 and size != full for size, full in zip(padded.shape, scores, strict=True)):
-        raise ValueError(f"{name} of shape {tuple(tensor.shape)} does not broadcast to [B, H, L, S] = {scores}")
-    return padded
-
-
-def _check_segment_ids(segment_ids: SegmentIds, q: Tensor, k: Tensor) -> None:
-    n_batch, _, n_queries, _ = q.shape
-    if isinstance(segment_ids, Tensor):
-        check_tensor("segment_ids", segment_ids, q, "integer", (n_batch, k.shape[2]))
-        if n_queries > k.shape[2]:
-            raise ValueError("with more queries than keys, segment_ids must be a pair: (query ids, key ids)")
-    elif len(segment_ids) == 2:
-        check_tensor("the queries' segment_ids", segment_ids[0], q, "integer", (n_batch, n_queries))
-        check_tensor("the keys' segment_ids", segment_ids[1], q, "integer", (n_batch, k.shape[2]))
-    else:
-        raise ValueError("segment_ids must be one tensor or a pair: (query ids, key ids)")
-
-
-def _band_of(causal: bool, window: Window | None, reach: int) -> Window:
-    """Causality and the window as one band. A side wider than `reach` hides nothing, and could overflow."""
-    if window is None:
-        return None, 0 if causal else None
-    is_pair = isinstance(window, (tuple, list)) and len(window) == 2
-    if not is_pair or not all(side is None or (isinstance(side, (int, torch.SymInt)) and side >= 0) for side in window):
-        raise ValueError(f"window must be (left, right), each None or an integer of at least 0, not {window}")
-    left, right = (None if side is None else min(side, reach) for side in window)
-    return left, 0 if causal else right
-
-
 def banded_attention(
     q: Tensor,
     k: Tensor,
@@ -205,11 +150,11 @@ def banded_attention(
             side by side as its own, where autograd would have copied them together.
     """
     q, k, v = autocast(q, k, v)
-    _check_heads(q, k, v)
+    check_heads(q, k, v)
     n_batch, n_heads, n_queries, _ = q.shape
     n_slots = k.shape[2]
-    mask = _over_scores("mask", mask, torch.bool, q, k)
-    bias = _over_scores("bias", bias, "float", q, k)
+    mask = over_scores("mask", mask, torch.bool, q, k)
+    bias = over_scores("bias", bias, "float", q, k)
     if relative_bias is not None:
         check_tensor("relative_bias", relative_bias, q, "float", (n_heads, max(n_queries + n_slots - 1, 0)))
     check_tensor("cache_lengths", cache_lengths, q, "integer", (n_batch,))
@@ -220,9 +165,9 @@ def banded_attention(
         raise ValueError(f"softcap must be positive and finite, not {softcap}")
     ids: Any = None
     if segment_ids is not None:
-        _check_segment_ids(segment_ids, q, k)
+        check_segment_ids(segment_ids, q, k)
         ids = reference.query_and_key_ids(segment_ids, n_queries, cache_lengths)
-    left, right = _band_of(causal, window, n_queries + n_slots)
+    left, right = band_of(causal, window, n_queries + n_slots)
     if top_left:
         shift = n_slots - n_queries
         left, right = None if left is None else left + shift, None if right is None else right - shift

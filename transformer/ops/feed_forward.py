@@ -87,11 +87,12 @@ class _FeedForward(torch.autograd.Function):
         if any(wanted):
             results = feed_forward_backward(d_out, w_down, up, gate, seed, ctx.dropout_p, ctx.activation, wanted=wanted)
         hidden, d_up, d_gate, d_b_up, d_b_gate = results
+        d_w_down = d_out.T @ hidden if want_w_down else None
+        del hidden, results  # before the other gradients are allocated
 
         dx = None
         if want_x:
             dx = d_up @ w_up if d_gate is None else (d_up @ w_up).addmm_(d_gate, w_gate)
-        d_w_down = d_out.T @ hidden if want_w_down else None
         d_b_down = d_out.sum(0) if want_b_down else None
         d_w_up = d_up.T @ x if want_w_up else None
         d_w_gate = d_gate.T @ x if want_w_gate else None
