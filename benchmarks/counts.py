@@ -32,7 +32,6 @@ class Counts(NamedTuple):
     flops: int
     bytes_moved: int
     launches: int
-    peak_bytes: int
 
 
 def measure(call: Callable[[], Any]) -> Counts:
@@ -40,7 +39,7 @@ def measure(call: Callable[[], Any]) -> Counts:
     with watch() as ours, TorchWork() as torchs:
         call()
     moved = ours.bytes_loaded + ours.bytes_stored + torchs.bytes_moved
-    return Counts(ours.flops + torchs.flops, moved, ours.launches.total() + torchs.launches.total(), torchs.peak_bytes)
+    return Counts(ours.flops + torchs.flops, moved, ours.launches.total() + torchs.launches.total())
 
 
 def peak_bytes(call: Callable[[], Any]) -> int:
@@ -48,7 +47,7 @@ def peak_bytes(call: Callable[[], Any]) -> int:
     with ExitStack() as stack:
         stack.enter_context(patch.object(KernelInterface, "__getitem__", lambda *_: lambda *args, **options: None))
         stack.enter_context(patch.object(torch, "mm", lambda *operands, out: out))
-        stack.enter_context(patch.object(Tensor, "addmm_", lambda total, *operands, beta: total))
+        stack.enter_context(patch.object(Tensor, "addmm_", lambda total, *operands, **factors: total))
         work = stack.enter_context(TorchWork())
         call()
     return work.peak_bytes
@@ -158,7 +157,7 @@ def _op_rows() -> Iterator[list[str]]:
     for name, call in calls.items():
         for backend in ("triton", "reference"):
             with tf.backend(backend):
-                flops, moved, launches, peak = measure(call)
+                (flops, moved, launches), peak = measure(call), peak_bytes(call)
             label = name if backend == "triton" else ""
             yield [label, backend, f"{flops / 1e6:,.0f}", f"{moved / 1e6:.1f}", str(launches), f"{peak / 1e6:.1f}"]
 

@@ -5,7 +5,7 @@ import torch
 import triton
 import triton.language as tl
 
-from benchmarks.counts import measure
+from benchmarks.counts import measure, peak_bytes
 from tritonformer.accuracy import judge
 
 
@@ -26,7 +26,8 @@ def test_stray_accesses_are_caught(programs, shift, message):
 def test_work_is_counted_exactly():
     a, b = torch.ones(2, 4), torch.ones(4, 4)
     counts = measure(lambda: copy[(1,)](torch.empty(8), a @ b, 0, 8))
-    assert counts == (2 * 2 * 4 * 4, 4 * (8 + 16 + 8) + 4 * (8 + 8), 2, 4 * (8 + 8))
+    assert counts == (2 * 2 * 4 * 4, 4 * (8 + 16 + 8) + 4 * (8 + 8), 2)
+    assert peak_bytes(lambda: [(a + 1).sum() for _ in range(3)]) == 4 * (8 + 3)
 
 
 def test_unwritten_outputs_hold_nan():
