@@ -13,7 +13,7 @@ from torch import Tensor
 from .nn.generative import Generative, Step
 
 STEPS_BETWEEN_STOP_CHECKS = 8
-MIN_STEPS_TO_CAPTURE = 4  # capturing costs about as much as this many eager steps
+MIN_STEPS_TO_CAPTURE = 4  # capturing costs an eager step and more, which a few replays would not repay
 
 
 @dataclass(frozen=True)

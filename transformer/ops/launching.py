@@ -43,11 +43,14 @@ def _schema_of(function: Callable[..., Any]) -> str:
 def _launcher(path: str) -> Callable[..., None]:
     """Imported on first use, so that a program can still choose Triton's interpreter after importing us."""
     from ..kernels.configs import INTERPRETING
-    from ..kernels.interpreter import brisk_interpreter
 
     module, name = path.split(":")
     launcher = getattr(importlib.import_module(f"..kernels.{module}", __package__), name)
-    return brisk_interpreter()(launcher) if INTERPRETING else launcher
+    if not INTERPRETING:
+        return launcher
+    from ..kernels.interpreter import brisk_interpreter  # leans on Triton's internals, which a GPU run must not
+
+    return brisk_interpreter()(launcher)
 
 
 def filled_by(path: str) -> Callable[[Allocate], Allocate]:
