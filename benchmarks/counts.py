@@ -22,10 +22,10 @@ from triton.runtime.jit import KernelInterface
 import tritonformer as tf
 from tritonformer.generation import Generation, Sampling
 
-from .compilers import Compilers, compile_workload
 from .markdown import publish, table
-from .torch_work import TorchWork
-from .work import watch
+from .offline.compilers import Compilers, compile_workload
+from .offline.torch_work import TorchWork
+from .offline.work import watch
 
 
 class Counts(NamedTuple):
@@ -191,7 +191,7 @@ _SHOWN = (
     "norm 1024",
     "norm 8192",
     "feed_forward half 512",
-    "loss half 1201",
+    "loss half",
     "rotary",
 )
 

@@ -21,13 +21,13 @@ if __name__ == "__main__" and not torch.cuda.is_available():
 import triton
 import typer
 
+from tritonformer.accuracy.workloads import Maker, workloads_of
 from tritonformer.kernels import configs
 
 from . import timing
-from .compilers import Compilers, KernelReport, compile_workload
 from .offline import TARGETS, Target, tiles_overridden
+from .offline.compilers import Compilers, compile_workload
 from .timing import DEVICE
-from .workloads import Maker, workloads_of
 
 _CHOICES: dict[str, dict[str, tuple[int, ...]]] = {
     "attention": {"rows": (16, 32, 64, 128), "cols": (32, 64, 128), "warps": (4, 8), "stages": (1, 2, 3, 4)},
@@ -71,7 +71,7 @@ class Tuner:
             self.target = Target(driver.get_current_target(), self.gpu.processors, shared)
 
     def viable(self, key: str, shapes: list[Shape], deadline: float) -> Iterator[Shape]:
-        """Those of `shapes` that compile, fit, and spill no more than the first. The rest never reach the GPU."""
+        """Those of `shapes` that compile soundly, fit, and spill no more than the first. No others reach the GPU."""
         jobs = {
             shape: [
                 self.pool.submit(compile_workload, self.target, name, {key: configs.Tiles(*shape)})
@@ -85,13 +85,10 @@ class Tuner:
                 for future in futures:
                     future.cancel()
             elif not any(future.exception() for future in futures):
-                reports: list[list[KernelReport]] = [future.result() for future in futures]
-                spilled = max(kernel.spilled_bytes for kernel in reports[0] if kernel.name == key.partition("/")[0])
+                kernels = futures[0].result()
+                spilled = max(kernel.spilled_bytes for kernel in kernels if kernel.name == key.partition("/")[0])
                 spill_limit = spilled if spill_limit is None else spill_limit
-                fits = all(
-                    kernel.shared_memory <= self.target.shared_memory for kernels in reports for kernel in kernels
-                )
-                if fits and spilled <= spill_limit:
+                if spilled <= spill_limit:
                     yield shape
 
     def search(self, key: str, deadline: float, limit: int) -> dict[Shape, float]:
@@ -101,9 +98,9 @@ class Tuner:
         timed, checked, times = workload(self.maker), workload(Maker(self.maker.device)), {}
         for shape in self.viable(key, [current, *candidates(key, current)[:limit]], deadline):
             with tiles_overridden({key: configs.Tiles(*shape)}):
-                if checked.is_accurate():
+                if all(verdict.passed for verdict in checked.verdicts().values()):
                     timed.run()
-                    times[shape] = timing.median_seconds(timing.without_host_time(timed.run), 1 if self.toy else 5)
+                    times[shape] = timing.median_seconds(timing.without_host_time(timed.run), 0 if self.toy else 0.05)
         return times
 
 

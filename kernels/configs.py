@@ -20,6 +20,8 @@ class Gpu(NamedTuple):
     architecture: str
     processors: int
     has_tma: bool
+    # Blackwell's driver misdescribes a tensor with gaps that spans fewer bytes than this (triton#10442).
+    least_strided_tma: int = 0
 
 
 class Tiles(NamedTuple):
@@ -54,7 +56,8 @@ def gpu_of(device: torch.device) -> Gpu:
 
 def describe(vendor: str, architecture: int | str, processors: int) -> Gpu:
     if vendor == "cuda":
-        return Gpu(f"sm_{architecture}", processors, has_tma=int(architecture) >= 90)
+        capability = int(architecture)
+        return Gpu(f"sm_{capability}", processors, capability >= 90, 128 * 1024 if capability >= 100 else 0)
     return Gpu(str(architecture), processors, has_tma=False)
 
 

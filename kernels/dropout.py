@@ -23,10 +23,10 @@ def dropout_of(seed: torch.Tensor | None, probability: float) -> Any:
 
 
 @triton.jit
-def kept(
+def _draws(
     dropout: Dropout, stream: tl.tensor, row: tl.tensor, col: tl.tensor, ROWS: tl.constexpr, COLS: tl.constexpr
 ) -> tl.tensor:
-    """Which elements of the tile at (row, col) of matrix number `stream` survive.
+    """16 bits for each element.
 
     One Philox call serves eight elements: columns 2t and 2t + 1, modulo 8, of a run of 32. Those are the ones
     that a thread holds of a tensor-core accumulator, so no draw has to change threads.
@@ -39,4 +39,17 @@ def kept(
     w0, w1, w2, w3 = tl.philox(tl.load(dropout.seed), calls, rows, streams, zeros, PHILOX_ROUNDS)
     words = tl.join(tl.join(w0, w1), tl.join(w2, w3))
     draws = tl.join(words & 0xFFFF, words >> 16).reshape(ROWS, COLS // 32, 4, 4, 2)  # [row, run, t, word, half]
-    return draws.permute(0, 1, 3, 2, 4).reshape(ROWS, COLS).to(tl.int32) >= dropout.threshold
+    return draws.permute(0, 1, 3, 2, 4).reshape(ROWS, COLS).to(tl.int32)
+
+
+@triton.jit
+def kept(
+    dropout: Dropout, stream: tl.tensor, row: tl.tensor, col: tl.tensor, ROWS: tl.constexpr, COLS: tl.constexpr
+) -> tl.tensor:
+    """Which elements of the tile at (row, col) of matrix number `stream` survive."""
+    if COLS == 16:
+        run = _draws(dropout, stream, row, col // 32 * 32, ROWS, 32)
+        first, second = run.reshape(ROWS, 2, 16).permute(0, 2, 1).split()
+        return tl.where(col % 32 == 0, first, second) >= dropout.threshold
+    else:
+        return _draws(dropout, stream, row, col, ROWS, COLS) >= dropout.threshold

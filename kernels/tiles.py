@@ -1,5 +1,6 @@
 """Loading, storing and multiplying tiles: the one place that knows of TMA and of the interpreter's gaps."""
 
+import threading
 from typing import Any, NamedTuple
 
 import torch
@@ -14,6 +15,8 @@ LOG2E = tl.constexpr(1.4426950408889634)
 LN2 = tl.constexpr(0.6931471805599453)
 INF = tl.constexpr(float("inf"))
 
+_thread = threading.local()
+
 
 class Matrix(NamedTuple):
     """A 2-D tensor, or one head of a 4-D tensor. Without strides, `source` is a TMA descriptor."""
@@ -26,18 +29,35 @@ class Matrix(NamedTuple):
     n_cols: tl.tensor
 
 
+def extent_of(tensor: torch.Tensor) -> int:
+    """The bytes from the start of a tensor's first element to the end of its last."""
+    steps = sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
+    return (steps + 1) * tensor.element_size()
+
+
+def _suits_tma(tensor: torch.Tensor, strides: tuple[int, ...]) -> bool:
+    gpu = configs.gpu_of(tensor.device)
+    if not gpu.has_tma or tensor.element_size() != 2 or strides[-1] != 1 or tensor.numel() == 0:
+        return False
+    if gpu.least_strided_tma and not tensor.is_contiguous() and extent_of(tensor) <= gpu.least_strided_tma:
+        return False
+    return tensor.data_ptr() % 16 == 0 and all(stride > 0 and stride % 8 == 0 for stride in strides[:-1])
+
+
 def tile_source(tensor: torch.Tensor, rows: int, cols: int, use_tma: bool) -> tuple[Any, Any]:
     """The `source` and `strides` of a Matrix that is read in tiles of rows × cols.
 
     They travel as two kernel arguments because Triton 3.6 cannot launch with a descriptor inside a tuple.
     """
     strides = tensor.stride()
-    if use_tma and tensor.element_size() == 2 and configs.gpu_of(tensor.device).has_tma:
-        aligned = tensor.data_ptr() % 16 == 0 and all(stride > 0 and stride % 8 == 0 for stride in strides[:-1])
-        if aligned and strides[-1] == 1 and tensor.numel() > 0:
-            block = [1] * (len(strides) - 2) + [rows, cols]
-            return TensorDescriptor(tensor, list(tensor.shape), list(strides), block), None
-    return tensor, strides
+    if not (use_tma and _suits_tma(tensor, strides)):
+        return tensor, strides
+    if tensor.is_cuda and not hasattr(_thread, "has_context"):
+        # Triton encodes descriptors before it gives a new thread its CUDA context. A device guard gives none.
+        torch.cuda.set_device(tensor.device)
+        _thread.has_context = True
+    block = [1] * (len(strides) - 2) + [rows, cols]
+    return TensorDescriptor(tensor, list(tensor.shape), list(strides), block), None
 
 
 @triton.jit

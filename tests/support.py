@@ -3,15 +3,16 @@ import os
 import torch
 
 import tritonformer
-from benchmarks.torch_work import TorchWork
-from benchmarks.work import watch
+from benchmarks.offline.torch_work import TorchWork
+from benchmarks.offline.work import watch
 from tritonformer import accuracy, reference
 
-DEVICE = "cpu" if os.environ.get("TRITON_INTERPRET") == "1" else "cuda"
+DEVICE = "cpu" if os.environ.get("TRITON_INTERPRET") == "1" or os.environ.get("SIMULATE") else "cuda"
 DTYPES = (torch.float16, torch.bfloat16, torch.float32)
 
 
 def randn(*shape, dtype=torch.float32, scale=1.0):
+    """Tests draw on the CPU, so that a GPU is given the inputs that have passed without one."""
     return (torch.randn(shape) * scale).to(DEVICE, dtype)
 
 
@@ -35,17 +36,23 @@ def leaves(tensors):
     return {name: value.detach().clone().requires_grad_() for name, value in tensors.items()}
 
 
-def assert_accurate(op, twin, inputs, options=None, term_sizes=None, **rule):
+def assert_accurate(op, twin, inputs, options=None, noise=None, **rule):
     with watch() as work:
-        verdicts = accuracy.compare(op, twin, inputs, options, term_sizes, **rule)
+        results = accuracy.run_with_standards(op, twin, inputs, options, noise, **rule)
+    verdicts = {name: standard.judge(result) for name, (result, standard) in results.items()}
     assert not {name: verdict for name, verdict in verdicts.items() if not verdict.passed}
     assert work.launches, "no kernel ran"
+    return results
 
 
 def assert_attention(inputs, exact_dtype=torch.float64, **options):
-    assert_accurate(
-        tritonformer.attention, reference.attention, inputs, options, accuracy.attention_terms, exact_dtype=exact_dtype
-    )
+    return assert_accurate(tritonformer.attention, reference.attention, inputs, options, exact_dtype=exact_dtype)
+
+
+def unnoticed_faults(results):
+    """The results that would still pass if they were 3% too large, or zero."""
+    faults = ((name, factor) for name in results for factor in (1.03, 0))
+    return [(name, factor) for name, factor in faults if results[name][1].judge(results[name][0] * factor).passed]
 
 
 def environment_without_interpreter():
@@ -72,13 +79,13 @@ def tiny(stack, **fields):
 def randomized(model):
     """Fresh models have zero biases, unit gains and nearly uniform attention, which would hide mistakes."""
     for parameter in model.parameters():
-        parameter.add_(torch.randn_like(parameter) * 0.15)
+        parameter.add_(torch.randn(parameter.shape).to(parameter) * 0.15)
     return model
 
 
 def padded_batch(lengths, side="right", vocab_size=50):
     longest = max(lengths)
-    ids = torch.randint(3, vocab_size, (len(lengths), longest), device=DEVICE)
+    ids = torch.randint(3, vocab_size, (len(lengths), longest)).to(DEVICE)
     mask = arange(longest) < tensor(lengths)[:, None]
     return ids, (mask.flip(1) if side == "left" else mask).long()
 

@@ -57,7 +57,7 @@ def test_both_commands_run_when_installed_outside_the_checkout(tmp_path, source)
 
     command, options = environment / "bin" / "tritonformer", {"cwd": tmp_path, "env": environment_without_interpreter()}
     assert (site / "tritonformer" / "kernels" / "tables" / "sm_90.json").is_file()
-    assert " ok " in run(command, "check", **options)
+    assert " ok " in run(command, "check", "attention half 64", **options)
     arguments = ("--model", "distilbert/distilgpt2", "--backend", "triton", "--max-new-tokens", "2")
     assert (
         run(command, "generate", "The capital of France is", *arguments, **options)

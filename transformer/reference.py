@@ -1,6 +1,7 @@
 """The naive twin of each op: same signature and meaning, plain PyTorch, every intermediate in memory.
 
 Products run in the inputs' dtype; softmax, norms and the loss in at least float32. Arguments are not checked.
+The kernels' path borrows no logic from here, since a fault in it would then pass every comparison.
 """
 
 from collections.abc import Callable
@@ -25,25 +26,10 @@ def _widened(x: Tensor) -> Tensor:
     return x.to(torch.promote_types(x.dtype, torch.float32))
 
 
-def default_scale(q: Tensor) -> float:
-    return max(q.shape[-1], 1) ** -0.5
-
-
-def query_positions(n_queries: int, n_slots: int, cache_lengths: Tensor | None, device: torch.device) -> Tensor:
+def _query_positions(n_queries: int, n_slots: int, cache_lengths: Tensor | None, device: torch.device) -> Tensor:
     """[B or 1, L]: the queries are the last L of the keys in use."""
     n_keys = n_slots if cache_lengths is None else cache_lengths.long().clamp(0, n_slots)[:, None]
     return torch.arange(-n_queries, 0, device=device)[None] + n_keys
-
-
-def query_and_key_ids(segment_ids: SegmentIds, n_queries: int, cache_lengths: Tensor | None) -> tuple[Tensor, Tensor]:
-    """Given the keys' ids alone, a query takes the id at its position."""
-    if not isinstance(segment_ids, Tensor):
-        return segment_ids[0], segment_ids[1]
-    n_slots = segment_ids.shape[1]
-    if cache_lengths is None:
-        return segment_ids[:, n_slots - n_queries :], segment_ids
-    positions = query_positions(n_queries, n_slots, cache_lengths, segment_ids.device)
-    return segment_ids.gather(1, positions.clamp(min=0)), segment_ids
 
 
 def _for_each_query_head(cached: Tensor, n_heads: int, cache_lengths: Tensor | None) -> Tensor:
@@ -71,11 +57,12 @@ def attention_scores(
     """[B, H, L, S], with −inf wherever a key is hidden."""
     n_queries, n_slots = q.shape[2], k.shape[2]
     k = _for_each_query_head(k, q.shape[1], cache_lengths)
-    scale = default_scale(q) if scale is None else scale
+    scale = max(q.shape[-1], 1) ** -0.5 if scale is None else scale
     # An unscaled product would overflow float16 early.
     scores = _widened((q * scale) @ k.mT) if q.dtype is torch.float16 else _widened(q @ k.mT) * scale
     keys = torch.arange(n_slots, device=q.device)
-    offsets = keys - query_positions(n_queries, n_slots, cache_lengths, q.device)[:, None, :, None]
+    positions = _query_positions(n_queries, n_slots, cache_lengths, q.device)
+    offsets = keys - positions[:, None, :, None]
 
     if softcap is not None:
         scores = softcap * torch.tanh(scores / softcap)
@@ -96,7 +83,9 @@ def attention_scores(
     if cache_lengths is not None:
         conditions.append(keys < cache_lengths[:, None, None, None])
     if segment_ids is not None:
-        query_ids, key_ids = query_and_key_ids(segment_ids, n_queries, cache_lengths)
+        if isinstance(segment_ids, Tensor):  # a query takes the id at its position
+            segment_ids = segment_ids.gather(1, positions.clamp(min=0).expand(len(segment_ids), -1)), segment_ids
+        query_ids, key_ids = segment_ids
         conditions.append(query_ids[:, None, :, None] == key_ids[:, None, None, :])
     return torch.where(reduce(torch.logical_and, conditions), scores, -torch.inf) if conditions else scores
 

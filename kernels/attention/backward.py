@@ -20,7 +20,7 @@ from .rules import (
     Rules,
     Scope,
     attention_tiles,
-    head_block,
+    head_blocks,
     head_index,
     is_long,
     keys_in_use,
@@ -173,6 +173,7 @@ def backward(
     # The gradient of a bias follows a plan at any length.
     cells = sort_cells(rules) if planned or d_bias is not None or d_relative_bias is not None else Cells(None, None)
     terms = new_terms(q)
+    block_d, block_v = head_blocks(q, v)
     if long and d_out.stride(3) != 1:
         d_out = d_out.contiguous()  # as from sum(): one copy, or narrow loads on every visit
 
@@ -182,8 +183,8 @@ def backward(
     use_tma = long and dq is not None and rules.cache_lengths is None
     attention_dq[(n_batch * n_heads * lines.per_plane,)](
         *_with_strides(dq), terms, None if d_lse is None else d_lse.contiguous(), stats, out, out.stride(),
-        d_out, d_out.stride(), q, q.stride(), *tile_source(k, tiles.cols, head_block(k), use_tma),
-        *tile_source(v, tiles.cols, head_block(v), use_tma), rules, plan, *sizes, tiles.rows, tiles.cols,
+        d_out, d_out.stride(), q, q.stride(), *tile_source(k, tiles.cols, block_d, use_tma),
+        *tile_source(v, tiles.cols, block_v, use_tma), rules, plan, *sizes, tiles.rows, tiles.cols,
         **launch_constants(q, v, tiles),
     )
 
@@ -192,8 +193,8 @@ def backward(
         lines = lines_of(QUERIES, q, k, tiles, owner=k)
         plan = make_plan(QUERIES, lines, q, k, tiles, rules, cells, stats) if planned else None
         attention_dkdv[(n_batch * n_kv_heads * lines.per_plane,)](
-            *_with_strides(dk), *_with_strides(dv), terms, *tile_source(d_out, tiles.rows, head_block(v), long),
-            *tile_source(q, tiles.rows, head_block(q), long), k, k.stride(), v, v.stride(), rules, plan, *sizes,
+            *_with_strides(dk), *_with_strides(dv), terms, *tile_source(d_out, tiles.rows, block_v, long),
+            *tile_source(q, tiles.rows, block_d, long), k, k.stride(), v, v.stride(), rules, plan, *sizes,
             tiles.rows, tiles.cols, **launch_constants(q, v, tiles),
         )
 

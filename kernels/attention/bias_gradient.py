@@ -14,7 +14,7 @@ from ..tiles import Matrix, addresses, dot, load_tile, store_tile, tile_source
 from .cells import Cells
 from .plan import DIAGONAL, HEADS, QUERIES, line_of_program, lines_of, locate, make_plan
 from .row_terms import load_deltas, load_row_stats
-from .rules import Rules, Scope, attention_tiles, head_block, is_long, keys_in_use, launch_constants
+from .rules import Rules, Scope, attention_tiles, head_blocks, is_long, keys_in_use, launch_constants
 from .scores import Tile, relative_index, score_gradient, scores_of, survivors
 from .softmax import weights_of
 from .walk import FULL, Plan, Walk, advance, count_steps, peek
@@ -108,10 +108,11 @@ def _sum_along(along: tl.constexpr, sums: torch.Tensor, inputs: Inputs) -> None:
     lines = lines_of(along, q, k, tiles, owner=sums)
     long = is_long(q, k)
     keys_by_tma = long and rules.cache_lengths is None
+    block_d, block_v = head_blocks(q, v)
     attention_bias_gradient[(lines.n_batch * lines.n_heads * lines.per_plane,)](
-        sums, sums.stride(), terms, *tile_source(d_out, tiles.rows, head_block(v), long),
-        *tile_source(q, tiles.rows, head_block(q), long), *tile_source(k, tiles.cols, head_block(k), keys_by_tma),
-        *tile_source(v, tiles.cols, head_block(v), keys_by_tma), rules,
+        sums, sums.stride(), terms, *tile_source(d_out, tiles.rows, block_v, long),
+        *tile_source(q, tiles.rows, block_d, long), *tile_source(k, tiles.cols, block_d, keys_by_tma),
+        *tile_source(v, tiles.cols, block_v, keys_by_tma), rules,
         make_plan(along, lines, q, k, tiles, rules, cells, stats), lines.n_heads, lines.per_plane, lines.sharing,
         q.shape[1], q.shape[1] // k.shape[1], q.shape[2], k.shape[2], along.value, tiles.rows, tiles.cols,
         **launch_constants(q, v, tiles),

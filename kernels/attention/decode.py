@@ -14,7 +14,7 @@ from .cells import sort_cells
 from .key_loop import attend
 from .masking import key_band
 from .plan import KEYS, line_of_program, lines_of, make_plan, needs_plan
-from .rules import Rules, Scope, attention_tiles, head_block, head_index, keys_in_use, launch_constants
+from .rules import Rules, Scope, attention_tiles, head_blocks, head_index, keys_in_use, launch_constants
 from .scores import exponent
 from .softmax import Running, finish_softmax, finite_max
 from .walk import Plan, Walk
@@ -131,9 +131,9 @@ def decode(
         # The heads in a tile walk together, so they must agree on what is hidden.
         if not any(overlay.head_stride for overlay in (rules.mask, rules.bias) if overlay is not None):
             plan = make_plan(KEYS, lines_of(KEYS, q, k, tiles), q, k, tiles, rules, sort_cells(rules))
-    partials = None
+    partials, (_, block_v) = None, head_blocks(q, v)
     if n_splits > 1:
-        partials = q.new_empty((n_batch * n_heads * n_queries, n_splits, head_block(v) + 4), dtype=torch.float32)
+        partials = q.new_empty((n_batch * n_heads * n_queries, n_splits, block_v + 4), dtype=torch.float32)
 
     results = (out, out.stride(), stats, lse, partials)
     attention_decode[(programs, n_splits)](
@@ -142,5 +142,5 @@ def decode(
     )
     if partials is not None:
         attention_merge[(len(partials),)](
-            *results, rules, n_heads, n_queries, n_splits, v.shape[3], head_block(v), **configs.options()
+            *results, rules, n_heads, n_queries, n_splits, v.shape[3], block_v, **configs.options()
         )

@@ -12,7 +12,7 @@ from .decode import can_decode, decode
 from .key_loop import attend
 from .masking import key_band
 from .plan import KEYS, line_of_program, lines_of, make_plan, needs_plan
-from .rules import Options, Rules, Scope, attention_tiles, head_block, is_long, keys_in_use, launch_constants, rules_of
+from .rules import Options, Rules, Scope, attention_tiles, head_blocks, is_long, keys_in_use, launch_constants, rules_of
 from .softmax import finish_softmax
 from .walk import Plan, Walk
 
@@ -60,8 +60,9 @@ def forward(
     long = is_long(q, k)
     plan = make_plan(KEYS, lines, q, k, tiles, rules, sort_cells(rules)) if long and needs_plan(rules) else None
     use_tma = long and rules.cache_lengths is None  # a descriptor cannot stop at a length held on the device
+    block_d, block_v = head_blocks(q, v)
     attention_forward[(n_batch * n_heads * lines.per_plane,)](
-        out, out.stride(), stats, lse, q, q.stride(), *tile_source(k, tiles.cols, head_block(k), use_tma),
-        *tile_source(v, tiles.cols, head_block(v), use_tma), rules, plan, n_heads, n_heads // k.shape[1], n_queries,
+        out, out.stride(), stats, lse, q, q.stride(), *tile_source(k, tiles.cols, block_d, use_tma),
+        *tile_source(v, tiles.cols, block_v, use_tma), rules, plan, n_heads, n_heads // k.shape[1], n_queries,
         k.shape[2], tiles.rows, tiles.cols, **launch_constants(q, v, tiles),
     )

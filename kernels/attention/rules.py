@@ -119,17 +119,21 @@ def is_long(q: torch.Tensor, k: torch.Tensor) -> bool:
 
 
 @cache
-def _block_of(size: int) -> int:
-    return max(16, configs.next_power_of_2(size))
+def _blocks_of(size: int, v_size: int) -> tuple[int, int]:
+    block = max(16, configs.next_power_of_2(size))
+    # With a narrower V, ptxas 12.8 builds a wgmma's descriptor from a stale register (triton#11366).
+    return block, max(min(block, 64), configs.next_power_of_2(v_size))
 
 
-def head_block(tensor: torch.Tensor) -> int:
-    return _block_of(tensor.shape[3])
+def head_blocks(q: torch.Tensor, v: torch.Tensor) -> tuple[int, int]:
+    """The widths of a tile of Q or K, and of one of V or dO."""
+    return _blocks_of(q.shape[3], v.shape[3])
 
 
 @cache
 def _constants(size: int, v_size: int, dtype: torch.dtype, precision: str, tiles: configs.Tiles) -> dict[str, Any]:
-    sizes = {"DIM": size, "V_DIM": v_size, "BLOCK_D": _block_of(size), "BLOCK_V": _block_of(v_size)}
+    block_d, block_v = _blocks_of(size, v_size)
+    sizes = {"DIM": size, "V_DIM": v_size, "BLOCK_D": block_d, "BLOCK_V": block_v}
     # Were the scale fused into a subtraction in one pass alone, large float32 scores would disagree.
     options = configs.options(tiles.warps, tiles.stages, fuse=dtype is not torch.float32)
     return {**sizes, "PRECISION": precision, **options}

@@ -1,12 +1,14 @@
 """The checks that the other tests lean on must themselves be able to fail."""
 
+import re
+from pathlib import Path
+
 import pytest
 import torch
 import triton
 import triton.language as tl
 
 from benchmarks.counts import measure, peak_bytes
-from tritonformer.accuracy import judge
 
 
 @triton.jit
@@ -34,15 +36,7 @@ def test_unwritten_outputs_hold_nan():
     assert torch.empty(3).isnan().all()
 
 
-@pytest.mark.parametrize(
-    ("result", "passes"),
-    [
-        ([1.0, -torch.inf], True),
-        ([1.00001, -torch.inf], False),
-        ([torch.nan, -torch.inf], False),
-        ([1.0, -1e38], False),
-    ],
-)
-def test_the_accuracy_rule(result, passes):
-    exact = torch.tensor([1.0, -torch.inf], dtype=torch.float64)
-    assert judge(torch.tensor(result), exact, exact.float(), torch.float32).passed == passes
+def test_no_test_draws_on_the_device():
+    """A GPU's random stream would give it inputs that no run without one has seen."""
+    draw = re.compile(r"torch\.rand\w*\((?:[^()]|\([^()]*\))*device=|torch\.rand\w*_like\(")
+    assert not [path.name for path in Path(__file__).parents[1].rglob("*.py") if draw.search(path.read_text("utf-8"))]

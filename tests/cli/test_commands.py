@@ -1,5 +1,7 @@
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 import pytest
 import torch
@@ -37,18 +39,37 @@ def run(monkeypatch, capsys):
 
 
 def test_check_needs_no_set_up():
-    command = [sys.executable, "-m", "tritonformer", "check"]
+    command = [sys.executable, "-m", "tritonformer", "check", "rotary", "attention short"]
     output = subprocess.check_output(command, env=environment_without_interpreter(), text=True)
     assert "Triton kernels on" in output and f"torch {torch.__version__.partition('+')[0]}" in output
-    assert output.count(" ok ") == 24
+    assert output.count(" ok ") == 2
 
 
-def test_check_fails_on_a_mismatch(run, monkeypatch):
+@pytest.fixture
+def check_here(run, monkeypatch):
+    """Its workers are threads, which see what a test has patched."""
     command = sys.modules["tritonformer.cli.check"]
-    monkeypatch.setattr(command, "KERNEL_DTYPES", [torch.float16])
-    monkeypatch.setitem(tf.reference.ACTIVATIONS, "gelu", torch.relu)
-    status, output, _ = run("check")
-    assert status == 1 and output.count("MISMATCH") == 1
+    monkeypatch.setattr(command, "_has_crashed", False)
+    fresh_worker = partial(ThreadPoolExecutor, 1, initializer=setattr, initargs=(command, "_has_crashed", False))
+    monkeypatch.setattr(command, "ProcessPoolExecutor", lambda *_: fresh_worker())
+    return partial(run, "check")
+
+
+def test_check_fails_on_a_mismatch(check_here, monkeypatch):
+    monkeypatch.setitem(tf.reference.ACTIVATIONS, "relu", lambda x: 1.03 * x.relu())
+    status, output, _ = check_here("feed_forward one row", "rotary")
+    assert status == 1 and output.count("MISMATCH") == output.count(" ok ") == 1
+
+
+def test_check_goes_on_after_a_crash(check_here, monkeypatch):
+    monkeypatch.setitem(tf.reference.ACTIVATIONS, "relu", None)
+    status, output, _ = check_here("feed_forward one row", "rotary")
+    assert status == 1 and "TypeError" in output and output.count("CRASHED") == output.count(" ok ") == 1
+
+
+def test_check_refuses_a_name_that_selects_nothing(check_here):
+    status, _, notes = check_here("rotary", "atention")
+    assert status == 1 and "'atention'" in notes and "attention, decode" in notes
 
 
 @pytest.mark.parametrize("stack", [tf.Decoder, tf.EncoderDecoder])

@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 from torch import nn
 
 import tritonformer as tf
-from benchmarks.work import watch
+from benchmarks.offline.work import watch
 from tests.support import DEVICE, arange, assert_close, randn, randomized, tensor
 
 
@@ -51,7 +51,7 @@ def test_multihead_attention_across_its_options(rng):
         return randn(*((*batch, length) if ours.batch_first else (length, *batch)), width).requires_grad_()
 
     def mask(*shape):
-        blocked = (torch.rand(shape, device=DEVICE) < 0.3) & (arange(n_keys) > 0)
+        blocked = (torch.rand(shape).to(DEVICE) < 0.3) & (arange(n_keys) > 0)
         return blocked if maybe() else randn(*shape).masked_fill(blocked, -torch.inf)
 
     query = sequence(n_queries, 16)

@@ -50,7 +50,7 @@ def test_broadcasting(query, key, value, mask, options):
 @pytest.mark.parametrize(("n_queries", "n_keys"), [(1, 5), (2, 5), (5, 2), (30, 150), (150, 30)])
 def test_is_causal_is_top_left_and_combines_with_a_mask(name, n_queries, n_keys):
     q, k, v = heads(n_queries, n_keys).values()
-    mask = torch.rand(n_queries, n_keys, device=DEVICE) < 0.7
+    mask = torch.rand(n_queries, n_keys).to(DEVICE) < 0.7
     with backend(name):
         torch.testing.assert_close(sdpa(q, k, v, mask, is_causal=True), torchs(q, k, v, mask.tril()))
 

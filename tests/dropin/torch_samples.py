@@ -1,17 +1,29 @@
 """Runs the drop-ins on the sample inputs in torch's wheel. Importing those freezes global flags, hence a process."""
 
 import torch
+import torch.nn.functional as F
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.testing._internal.common_methods_invocations import op_db
 
 import tritonformer as tf
 from tests.support import DEVICE, assert_accurate
-from tritonformer import accuracy
+from tritonformer.accuracy.noise import attention_noise
+from tritonformer.dropin.sdpa import mask_or_bias
 
 
 def samples(name):
     (op,) = (op for op in op_db if op.name == f"nn.functional.{name}")
     return op.sample_inputs(DEVICE, torch.float32)
+
+
+def noise(upstream, query, key, value, attn_mask=None, is_causal=False, scale=None, enable_gqa=False):
+    d_out = upstream[0] if upstream[0].dim() == 4 else upstream[0][None]
+    q, k, v = (x.expand(len(d_out), *x.shape[-3:]) for x in (query, key, value))
+    window = (None, q.shape[2] - k.shape[2]) if is_causal else None
+    noises = attention_noise([d_out], q, k, v, window=window, scale=scale, **mask_or_bias(attn_mask))
+    shapes = {"d_query": query.shape, "d_key": key.shape}
+    gradients = {name: noises[name[:3]].square().sum_to_size(shape).sqrt() for name, shape in shapes.items()}
+    return gradients | {"d_attn_mask": noises.get("d_bias", 0.0)}
 
 
 def check_attention(sample):
@@ -22,15 +34,8 @@ def check_attention(sample):
     if options.get("attn_mask") is not None and options["attn_mask"].is_floating_point():
         inputs["attn_mask"] = options.pop("attn_mask")
 
-    def terms(arguments, upstream):
-        q, k, v = (arguments[name].reshape(1, 1, -1, arguments[name].shape[-1]) for name in ("query", "key", "value"))
-        sizes = accuracy.attention_terms({"q": q, "k": k, "v": v}, [upstream[0].reshape(1, 1, -1, v.shape[-1])])
-        return {"d_query": sizes["d_q"], "d_key": sizes["d_k"], "d_attn_mask": sizes["d_bias"]}
-
     with sdpa_kernel(SDPBackend.MATH):
-        assert_accurate(
-            tf.scaled_dot_product_attention, torch.nn.functional.scaled_dot_product_attention, inputs, options, terms
-        )
+        assert_accurate(tf.scaled_dot_product_attention, F.scaled_dot_product_attention, inputs, options, noise)
 
 
 def check_layer_norm(sample):

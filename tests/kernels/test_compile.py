@@ -1,23 +1,28 @@
-"""The interpreter accepts what the compiler refuses, so every kernel is also compiled for real targets."""
+"""The interpreter runs a kernel's Python. These tests run, or else inspect, what the compiler makes of it.
+
+Compiling for a target fails if a kernel does not fit there, or if the hazard scan finds that ptxas broke it.
+"""
+
+import subprocess
+import sys
+from itertools import product
 
 import pytest
 
-from benchmarks.compilers import Compilers, compile_workload
 from benchmarks.offline import TARGETS
-from benchmarks.workloads import WORKLOADS
+from benchmarks.offline.compilers import compile_workload
 from tests.kernels import compile_probes
+from tests.support import environment_without_interpreter
+from tritonformer.accuracy.workloads import CHECKED, UNDER_TF32, WORKLOADS
 
 # Between them these launch every kernel.
 QUICK = (
     "attention half 64",
-    "attention half 128",
-    "attention half 64 mask and relative bias",
-    "attention one key",
+    "attention short",
     "decode half 128",
     "norm 1024",
     "feed_forward half 512",
-    "feed_forward half_gated 16",
-    "loss half 1201",
+    "loss 1024 classes",
     "rotary",
 )
 HOT = (
@@ -32,44 +37,93 @@ HOT = (
     "feed_forward half_gated 512",
     "feed_forward dropout",
 )
-HELPERS = {"attention_cells", "attention_plan", "partial_sums"}
+RUN = ("sm_90", "sm_86")  # sm_90 has a table of its own, and sm_86 stands for the portable one
+SLOW, EXHAUSTIVE = [pytest.mark.slow], [pytest.mark.exhaustive]
 
 
-@pytest.fixture(scope="module")
-def compiler():
-    with Compilers(1) as pool:
-        yield lambda function, *args: pool.submit(function, *args).result()
+def case(*values, marks):
+    return pytest.param(*values, marks=marks, id="-".join(map(str, values)))
 
 
-def case(target, name):
-    """sm_90 has a table of its own, and sm_86 stands for the portable one."""
-    main_target = target in ("sm_90", "sm_86")
-    marks = {2: [], 1: [pytest.mark.slow], 0: [pytest.mark.exhaustive]}[main_target + (name in QUICK)]
-    return pytest.param(target, name, marks=marks, id=f"{target}-{name}")
+@pytest.mark.parametrize(
+    ("target", "name"),
+    [
+        case(target, name, marks=[] if name in QUICK else SLOW if name in CHECKED else EXHAUSTIVE)
+        for target, name in product(RUN, WORKLOADS)
+    ],
+)
+def test_on_the_simulator(compiler, target, name):
+    failures, n_launches = compiler(compile_probes.simulate, target, name)
+    assert n_launches and not failures
 
 
-@pytest.mark.parametrize(("target", "name"), [case(target, name) for target in TARGETS for name in WORKLOADS])
+def in_ci(target, name):
+    if target == "sm_86":  # which has the least shared memory of those that the portable tiles are sized for
+        return name in UNDER_TF32 or name.endswith(("every option", " 512", "attention half 128", "half 256"))
+    return name in UNDER_TF32 if target == "sm_90" else name in (*QUICK, "attention half 128")
+
+
+@pytest.mark.parametrize(
+    ("target", "name"),
+    [case(*pair, marks=SLOW if in_ci(*pair) else EXHAUSTIVE) for pair in product(TARGETS, WORKLOADS)],
+)
 def test_compiles_and_fits(compiler, target, name):
-    kernels = compiler(compile_workload, target, name)
-    assert kernels
-    assert not [kernel for kernel in kernels if kernel.shared_memory > TARGETS[target].shared_memory]
+    assert compiler(compile_workload, target, name)
 
-    if target == "sm_90" and name in HOT:
-        for kernel in (kernel for kernel in kernels if kernel.name not in HELPERS):
-            assert kernel.spilled_bytes == 0, kernel
-            assert kernel.loops and all(loop.wgmma and loop.tma_loads for loop in kernel.loops), kernel
-            # Serialised, a loop waits after every wgmma.
-            assert all(loop.waits < loop.wgmma for loop in kernel.loops), kernel
+
+@pytest.mark.parametrize("name", [case(name, marks=[] if name in QUICK else SLOW) for name in HOT])
+def test_hot_loops_neither_spill_nor_stall(compiler, name):
+    for kernel, (spilled_bytes, loops) in compiler(compile_probes.tensor_core_loops, name).items():
+        assert spilled_bytes == 0 and loops, kernel
+        # Serialised, a loop waits after every wgmma.
+        assert all(waits < wgmma and tma_loads for _, wgmma, waits, tma_loads in loops), (kernel, loops)
+
+
+def test_the_unmasked_loop_of_the_forward_pass_stays_lean(compiler):
+    _, loops = compiler(compile_probes.tensor_core_loops, "attention half 128")["attention_forward"]
+    scores_per_thread = 64
+    assert loops[0][0] <= 8.5 * scores_per_thread
+
+
+# One head size for each width of tile, none of which fills it. The first three once broke ptxas 12.8.
+SWEPT = {
+    "short": [(40, 24), (72, 24), (24, 8), (8, 72), (136, 40)],
+    "unaligned": [(40, 24), (24, 40)],
+    "long": [(24, 8), (136, 72)],
+    "decoding": [(40, 24), (72, 24), (24, 8), (136, 72)],
+}
+
+
+@pytest.mark.parametrize(
+    ("size", "v_size", "layout"),
+    [
+        case(*sizes, layout, marks=SLOW if sizes in chosen else EXHAUSTIVE)
+        for layout, chosen in SWEPT.items()
+        for sizes in product((8, 24, 40, 72, 136), repeat=2)
+    ],
+)
+def test_no_hazard_at_any_pair_of_head_sizes(compiler, size, v_size, layout):
+    assert compiler(compile_probes.scan_attention, size, v_size, layout) or layout == "decoding"
+
+
+@pytest.mark.slow
+def test_the_scan_finds_the_fault_that_a_narrow_v_brings_out(compiler):
+    fault, ptxas = compiler(compile_probes.fault_with_a_narrow_v)
+    if ptxas != "12.8":
+        pytest.skip("it takes Triton 3.6's ptxas")
+    assert "ptxas has broken attention_forward" in fault
+
+
+@pytest.mark.slow
+def test_one_switch_runs_the_op_tests_on_the_simulator():
+    selection = ["tests/ops/test_rotary.py", "tests/ops/test_attention.py", "-k", "rotates or by_hand"]
+    environment = environment_without_interpreter() | {"SIMULATE": "sm_90", "CUDA_VISIBLE_DEVICES": ""}
+    output = subprocess.check_output([sys.executable, "-m", "pytest", *selection], env=environment, text=True)
+    assert "11 passed" in output and "kernels: simulated sm_90" in output
 
 
 def test_the_quick_workloads_launch_every_kernel(compiler):
     assert compiler(compile_probes.launched_by, QUICK) == compile_probes.kernels_in_the_source()
-
-
-def test_the_unmasked_loop_of_the_forward_pass_stays_lean(compiler):
-    forward = compiler(compile_workload, "sm_90", "attention half 128")[0]
-    scores_per_thread = 64
-    assert forward.loops[0].instructions <= 8.5 * scores_per_thread
 
 
 def test_lengths_share_their_kernels(compiler):

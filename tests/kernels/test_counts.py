@@ -7,7 +7,7 @@ import torch
 
 import tritonformer as tf
 from benchmarks import counts
-from benchmarks.torch_work import TorchWork
+from benchmarks.offline.torch_work import TorchWork
 from tests.support import DEVICE, arange, heads, leaves, randn, tiny
 
 counted = pytest.mark.interpreter
@@ -90,14 +90,14 @@ def test_a_broadcast_bias_and_its_gradient_are_never_expanded():
     assert counts.peak_bytes(lambda: tf.attention(**inputs).sum().backward()) <= 2 * inputs["bias"].nbytes
 
 
-def test_the_loss_holds_under_a_quarter_of_the_logits():
+def test_the_loss_works_in_two_fifths_of_the_logits_memory():
     hidden, weight = (
         torch.empty(rows, 768, dtype=torch.bfloat16, device=DEVICE).requires_grad_() for rows in (8192, 50257)
     )
     target = torch.zeros(8192, dtype=torch.long, device=DEVICE)
     peak = counts.peak_bytes(lambda: tf.linear_cross_entropy(hidden, weight, target).backward())
-    gradients_and_accumulator = hidden.nbytes + 3 * weight.nbytes
-    assert peak - gradients_and_accumulator < 8192 * 50257 * 2 / 4
+    working, logits, accumulator = peak - hidden.nbytes - weight.nbytes, 8192 * 50257 * 2, 2 * weight.nbytes
+    assert working < 0.4 * logits and working - accumulator < logits / 4
 
 
 @pytest.mark.parametrize("step", counts.BLOCK_LAUNCHES)

@@ -46,9 +46,9 @@ def test_the_loss_curve_follows_the_references(work):
 @pytest.mark.slow
 def test_an_encoder_decoder_learns_to_reverse(work):
     model = fresh(tf.EncoderDecoder, vocab_size=5, context=8).to(DEVICE)
-    sources = torch.randint(1, 5, (90, 8, 3), device=DEVICE)
+    sources = torch.randint(1, 5, (90, 8, 3)).to(DEVICE)
     train(model, [{"input_ids": source, "labels": source.flip(1)} for source in sources], 5e-3)
-    unseen = torch.randint(1, 5, (16, 3), device=DEVICE)
+    unseen = torch.randint(1, 5, (16, 3)).to(DEVICE)
     assert (model.generate(unseen, max_new_tokens=3) == unseen.flip(1)).float().mean() >= 0.9
     assert work.launches["attention_dkdv"] == 3 * 90
 
@@ -85,7 +85,7 @@ def test_autocast_keeps_the_residual_stream_in_float32(half, pre_norm):
 
 def train_one_rank(rank, folder):
     dist.init_process_group("gloo", init_method=f"file://{folder}/rendezvous", rank=rank, world_size=2)
-    from benchmarks.work import watch
+    from benchmarks.offline.work import watch
 
     model = fresh(tf.Decoder, positions="t5")
     sharded, mesh = copy.deepcopy(model), dist.device_mesh.init_device_mesh("cpu", (2,))

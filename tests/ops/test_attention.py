@@ -1,12 +1,24 @@
+import random
+
 import pytest
 import torch
 import torch.nn.functional as F
-from hypothesis import given, settings
-from hypothesis import strategies as st
 from torch.utils.checkpoint import checkpoint
 
-from tests.support import DEVICE, DTYPES, arange, assert_accurate, assert_attention, heads, leaves, randn, tensor
-from tritonformer import accuracy, attention, reference
+from tests.support import (
+    DEVICE,
+    DTYPES,
+    arange,
+    assert_accurate,
+    assert_attention,
+    heads,
+    leaves,
+    randn,
+    tensor,
+    unnoticed_faults,
+)
+from tritonformer import attention, reference
+from tritonformer.accuracy.noise import attention_noise
 from tritonformer.kernels.attention import decode, rules
 
 LAYOUTS = {
@@ -40,11 +52,11 @@ def draw_call(rng):
         return [rng.choice((1, size, size)) for size in (batch, n_heads, n_queries, n_keys)][rng.choice((0, 0, 2)) :]
 
     def ids(length):
-        return torch.randint(3, (batch, length), device=DEVICE).sort().values
+        return torch.randint(3, (batch, length)).to(DEVICE).sort().values
 
     choices = {
         "causal": lambda: True,
-        "mask": lambda: torch.rand(broadcast_shape(), device=DEVICE) < 0.8,
+        "mask": lambda: torch.rand(broadcast_shape()).to(DEVICE) < 0.8,
         "bias": lambda: randn(*broadcast_shape(), dtype=rng.choice((dtype, torch.float32))),
         "relative_bias": lambda: randn(n_heads, n_queries + n_keys - 1, dtype=dtype),
         "window": lambda: tuple(rng.choice((None, 0, 1, 30, 130)) for _ in "lr"),
@@ -62,23 +74,22 @@ def draw_call(rng):
 
 
 @pytest.mark.parametrize("long", [False, True], ids=["short", "long"])
-@settings(max_examples=40)
-@given(rng=st.randoms(use_true_random=True))
-def test_any_mix_of_shapes_strides_and_options(long, rng):
-    torch.manual_seed(rng.getrandbits(32))
-    inputs, options = draw_call(rng)
-    with pytest.MonkeyPatch.context() as patch:
-        if long:
-            patch.setattr(rules, "SHORT_CALL", 0)
-            patch.setattr(decode, "MIN_KEYS_TO_PLAN", 1)
-            patch.setattr(decode, "MIN_KEYS_PER_SPLIT", 40)
-        assert_attention(inputs, **options)
+@pytest.mark.parametrize("seed", range(40))  # a test each, since each compiles its own kernels
+def test_any_mix_of_shapes_strides_and_options(monkeypatch, long, seed):
+    torch.manual_seed(seed)
+    inputs, options = draw_call(random.Random(2 * seed + long))
+    if long:
+        monkeypatch.setattr(rules, "SHORT_CALL", 0)
+        monkeypatch.setattr(decode, "MIN_KEYS_TO_PLAN", 1)
+        monkeypatch.setattr(decode, "MIN_KEYS_PER_SPLIT", 40)
+    assert_attention(inputs, **options)
 
 
 @pytest.mark.parametrize("causal", [False, True])
 @pytest.mark.parametrize("size", [64, 128])
 def test_across_tile_edges(dtype, causal, size):
-    assert_attention(heads(257, 300, n_heads=1, size=size, dtype=dtype), causal=causal, return_lse=True)
+    inputs = heads(257, 300, n_heads=1, size=size, dtype=dtype)
+    assert not unnoticed_faults(assert_attention(inputs, causal=causal, return_lse=True))
 
 
 @pytest.mark.parametrize("size", [1, 96, 256])
@@ -97,7 +108,7 @@ def test_every_option_at_once(dtype, n_queries, n_keys):
     assert_attention(
         inputs,
         causal=True,
-        mask=torch.rand(2, 1, n_queries, n_keys, device=DEVICE) < 0.9,
+        mask=torch.rand(2, 1, n_queries, n_keys).to(DEVICE) < 0.9,
         window=(n_keys // 2, 3),
         segment_ids=(arange(n_keys) * 3 // n_keys).expand(2, -1),
         cache_lengths=tensor([n_keys, n_keys - 9]),
@@ -175,6 +186,28 @@ def test_a_mask_that_differs_between_the_heads_of_a_group(always_long):
 def test_extreme_scores(dtype, size_of_scores, softcap):
     inputs = heads(40, 70, dtype=dtype)
     assert_attention(inputs, scale=size_of_scores / 12, softcap=softcap, return_lse=True)
+
+
+@pytest.mark.parametrize("softcap", [None, 4000.0])
+@pytest.mark.parametrize("size_of_scores", [100, -100, 5000, -5000])
+def test_extreme_scores_that_compete(dtype, size_of_scores, softcap):
+    """Where one key takes all the weight, dQ and dK are zero and prove nothing."""
+    inputs = heads(40, 70, dtype=dtype)
+    inputs["q"][..., 0], inputs["k"][..., 0] = size_of_scores / 4, 16
+    results = assert_attention(inputs, softcap=softcap, return_lse=True)
+    assert not [fault for fault in unnoticed_faults(results) if fault[1] == 0]
+
+
+@pytest.mark.parametrize("op", [attention, reference.attention])
+def test_the_default_scale_and_the_queries_segments_by_hand(op):
+    """Neither value comes from the reference."""
+    q, k, v = tensor([2.0, 0, 0, 0]).expand(1, 1, 2, 4), torch.zeros(1, 1, 5, 4, device=DEVICE), torch.eye(5).to(DEVICE)
+    k[0, 0, :, 0] = tensor([1.0, 2, 3, 5, 7]).log()  # so that at a scale of 1/2 these are the weights
+    ids = tensor([[0, 0, 1, 1, 2]])
+    expected = {5: [[0, 0, 3 / 8, 5 / 8, 0], [0, 0, 0, 0, 1]], 3: [[1 / 3, 2 / 3, 0, 0, 0], [0, 0, 1, 0, 0]]}
+    for lengths, weights in ((None, expected[5]), (tensor([9]), expected[5]), (tensor([3]), expected[3])):
+        out = op(q, k, v[None, None], segment_ids=ids, cache_lengths=lengths)
+        torch.testing.assert_close(out[0, 0], tensor(weights))
 
 
 @pytest.mark.parametrize("n_queries", [1, 20])
@@ -270,14 +303,18 @@ def test_only_the_wanted_gradients_are_computed(work, trained, passes):
 def test_a_short_call_applies_its_mask_to_whole_tiles_of_a_bias_gradient(dtype, trained):
     shape = (130, 70) if trained == "bias" else (1, 199)
     inputs = heads(130, 70, n_heads=1, dtype=dtype) | {trained: randn(*shape)}
-    assert_attention(inputs, mask=torch.rand(130, 70, device=DEVICE) < 0.5)
+    assert_attention(inputs, mask=torch.rand(130, 70).to(DEVICE) < 0.5)
 
 
 def test_a_loss_on_the_log_sum_exp_alone(dtype):
     def lse_of(op):
         return lambda **inputs: op(**inputs, causal=True, return_lse=True)[1]
 
-    assert_accurate(lse_of(attention), lse_of(reference.attention), heads(30, 40, dtype=dtype))
+    def noise(upstream, **inputs):
+        noises = attention_noise([torch.zeros_like(inputs["q"]).double(), *upstream], **inputs, causal=True)
+        return noises | {"output 0": noises["output 1"]}
+
+    assert_accurate(lse_of(attention), lse_of(reference.attention), heads(30, 40, dtype=dtype), noise=noise)
 
 
 def test_backward_repeats_exactly_and_writes_into_nothing_of_the_callers(always_long):
@@ -286,7 +323,7 @@ def test_backward_repeats_exactly_and_writes_into_nothing_of_the_callers(always_
         | {"bias": randn(140, 140), "relative_bias": randn(2, 279)}
     )
     out = attention(**inputs, dropout_p=0.2)
-    d_out = torch.randn_like(out)
+    d_out = randn(*out.shape, dtype=out.dtype)
     before = [value.clone() for value in (*inputs.values(), out, d_out)]
     first, second = (torch.autograd.grad(out, list(inputs.values()), d_out, retain_graph=True) for _ in range(2))
     torch.testing.assert_close(first, second, rtol=0, atol=0)
@@ -302,20 +339,9 @@ def dropout_mask(batch, n_heads, n_queries, n_keys, p, dtype=torch.float32):
 
 @pytest.mark.parametrize("n_queries", [5, 150])
 def test_dropout_uses_one_mask_in_every_pass_whatever_the_tiles(always_long, dtype, n_queries):
-    torch.manual_seed(1)
-    keep = dropout_mask(2, 2, n_queries, 140, 0.3)
-
-    def seeded(**inputs):
-        torch.manual_seed(1)
-        return attention(**inputs, causal=True, dropout_p=0.3)
-
-    def with_that_mask(v, **inputs):
-        weights = reference.attention_weights(reference.attention_scores(**inputs, causal=True))
-        return (weights * keep / 0.7).to(v.dtype) @ v
-
     inputs = heads(n_queries, 140, batch=2, kv_heads=1, dtype=dtype)
     inputs |= {"bias": randn(n_queries, 140), "relative_bias": randn(2, n_queries + 139)}
-    assert_accurate(seeded, with_that_mask, inputs, term_sizes=accuracy.attention_terms)
+    assert not unnoticed_faults(assert_attention(inputs, causal=True, dropout_p=0.3))
 
 
 def test_dropout_draws_are_fresh_and_independent():
@@ -367,11 +393,8 @@ def test_a_replayed_graph_draws_a_fresh_dropout_mask():
 @pytest.mark.parametrize(("n_queries", "n_heads"), [(1, 8), (4, 6), (16, 10)])
 def test_decoding_splits_the_keys(work, dtype, n_queries, n_heads):
     inputs = heads(n_queries, 1100, batch=2, n_heads=n_heads, kv_heads=2, size=32, dtype=dtype)
-    with torch.no_grad():
-        options = {"causal": True, "cache_lengths": tensor([1077, 90]), "return_lse": True}
-        exact = reference.attention(*(value.double() for value in inputs.values()), **options)
-        results = zip(attention(**inputs, **options), exact, reference.attention(**inputs, **options), strict=True)
-    assert all(accuracy.judge(*three, dtype).passed for three in results)
+    options = {"causal": True, "cache_lengths": tensor([1077, 90]), "return_lse": True}
+    assert_accurate(attention, reference.attention, inputs, options, frozen=inputs)
     assert set(work.launches) == {"attention_decode", "attention_merge"}
 
 

@@ -6,7 +6,7 @@ import torch
 
 import tritonformer as tf
 from tests.support import DEVICE, assert_accurate, environment_without_interpreter, heads, randn
-from tritonformer import accuracy, reference
+from tritonformer import reference
 
 
 @pytest.mark.parametrize(
@@ -68,4 +68,4 @@ def test_each_op_has_the_signature_of_its_twin(name):
 @pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")
 def test_a_gpu_that_is_not_current():
     inputs = {name: value.to("cuda:1") for name, value in heads(40, 40).items()}
-    assert_accurate(tf.attention, reference.attention, inputs, term_sizes=accuracy.attention_terms)
+    assert_accurate(tf.attention, reference.attention, inputs)

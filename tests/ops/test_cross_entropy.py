@@ -12,7 +12,7 @@ from tritonformer.ops.cross_entropy import REDUCTIONS
 
 def problem(tokens, n_classes, width=24, dtype=torch.float32):
     inputs = {"hidden": randn(*tokens, width, dtype=dtype), "weight": randn(n_classes, width, dtype=dtype, scale=0.3)}
-    return inputs, torch.randint(n_classes, tokens, device=DEVICE)
+    return inputs, torch.randint(n_classes, tokens).to(DEVICE)
 
 
 @pytest.mark.parametrize("reduction", REDUCTIONS)
@@ -74,12 +74,12 @@ def test_float16_with_loss_scaling_keeps_the_gradients_of_rare_classes(reduction
     for op, dtype in (
         (linear_cross_entropy, torch.float16),
         (reference.linear_cross_entropy, torch.float64),
-        (reference.linear_cross_entropy, torch.float16),
+        (reference.linear_cross_entropy, torch.float32),
     ):
         trained = leaves({name: value.to(dtype) for name, value in inputs.items()})
         (op(**trained, target=target % 10, reduction=reduction).mean() * 65536).backward()
         gradients.append(trained["weight"].grad[10:])
-    assert accuracy.judge(*gradients, torch.float16).passed
+    assert accuracy.Standard(torch.float16, *gradients[1:]).judge(gradients[0]).passed
 
 
 @pytest.mark.interpreter  # on a GPU the assert would end the process, as torch's does

@@ -1,6 +1,5 @@
 import pytest
 import torch
-import torch.nn.functional as F
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -57,20 +56,9 @@ def test_activations_over_their_range(dtype, activation, reach):
 @pytest.mark.parametrize("gated", [False, True])
 def test_dropout_uses_one_mask_in_both_passes(dtype, gated):
     identity = torch.eye(72, device=DEVICE)
-    torch.manual_seed(1)
     keep = feed_forward(identity.new_ones(140, 72), identity, identity, dropout_p=0.3) != 0
     assert abs(keep.float().mean() - 0.7) < 0.02
-
-    def seeded(**inputs):
-        torch.manual_seed(1)
-        return feed_forward(**inputs, dropout_p=0.3)
-
-    def with_that_mask(x, w_up, b_up, w_down, b_down, w_gate=None, b_gate=None):
-        up = F.linear(x, w_up, b_up)
-        hidden = F.gelu(F.linear(x, w_gate, b_gate)) * up if gated else F.gelu(up)
-        return F.linear(hidden * keep / 0.7, w_down, b_down)
-
-    assert_accurate(seeded, with_that_mask, network((140,), gated=gated, dtype=dtype))
+    assert_accurate(feed_forward, reference.feed_forward, network((140,), gated=gated, dtype=dtype), {"dropout_p": 0.3})
 
 
 def test_offsets_past_32_bits():

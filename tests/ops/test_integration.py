@@ -94,7 +94,7 @@ def test_a_forward_mode_tangent_is_refused():
 def test_backward_twice_changes_nothing(op):
     x = randn(2, 20, 16).requires_grad_()
     out = op(x)
-    d_out = torch.randn_like(out)
+    d_out = randn(*out.shape, dtype=out.dtype)
     before = [value.clone() for value in (x, out, d_out)]
     first, second = (torch.autograd.grad(out, x, d_out, retain_graph=True) for _ in range(2))
     torch.testing.assert_close([*first, x, out, d_out], [*second, *before], rtol=0, atol=0)

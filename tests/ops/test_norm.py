@@ -5,13 +5,13 @@ from hypothesis import strategies as st
 
 import tritonformer
 from tests.support import DEVICE, DTYPES, assert_accurate, leaves, randn
-from tritonformer import accuracy, layer_norm, reference
+from tritonformer import layer_norm, reference
 
 both_norms = pytest.mark.parametrize("name", ["layer_norm", "rms_norm"])
 
 
 def assert_norm(name, inputs, **options):
-    assert_accurate(getattr(tritonformer, name), getattr(reference, name), inputs, options, accuracy.norm_terms)
+    assert_accurate(getattr(tritonformer, name), getattr(reference, name), inputs, options)
 
 
 def with_parameters(name, x, dtype=None):

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from .. import reference
 from ..reference import SegmentIds, Window
-from .attention_checks import band_of, check_heads, check_segment_ids, over_scores
+from .attention_checks import band_of, check_heads, over_scores, segment_ids_of
 from .autograd import apply, autocast, dropout_seed, empty_if, needs_grad, refuse_second_derivative
 from .backends import runs_kernels
 from .checks import check_probability, check_tensor
@@ -163,10 +163,7 @@ def banded_attention(
         raise TypeError("scale and softcap must be numbers; to learn a scale, multiply q by it")
     if softcap is not None and not 0 < softcap < math.inf:
         raise ValueError(f"softcap must be positive and finite, not {softcap}")
-    ids: Any = None
-    if segment_ids is not None:
-        check_segment_ids(segment_ids, q, k)
-        ids = reference.query_and_key_ids(segment_ids, n_queries, cache_lengths)
+    ids = (None, None) if segment_ids is None else segment_ids_of(segment_ids, q, k, cache_lengths)
     left, right = band_of(causal, window, n_queries + n_slots)
     if top_left:
         shift = n_slots - n_queries
@@ -182,7 +179,7 @@ def banded_attention(
             bias=bias,
             relative_bias=relative_bias,
             window=(left, right),
-            segment_ids=ids,
+            segment_ids=segment_ids,
             cache_lengths=cache_lengths,
             scale=scale,
             softcap=softcap,
@@ -202,12 +199,12 @@ def banded_attention(
         mask,
         bias,
         relative_bias,
-        *(ids or (None, None)),
+        *ids,
         cache_lengths,
         dropout_seed(dropout_p, q),
         left,
         right,
-        reference.default_scale(q) if scale is None else float(scale),
+        1 / math.sqrt(q.shape[3] or 1) if scale is None else float(scale),
         None if softcap is None else float(softcap),
         float(dropout_p),
     )

@@ -39,17 +39,24 @@ def over_scores(name: str, tensor: Tensor | None, dtype: torch.dtype | str, q: T
     return padded
 
 
-def check_segment_ids(segment_ids: SegmentIds, q: Tensor, k: Tensor) -> None:
-    n_batch, _, n_queries, _ = q.shape
-    if isinstance(segment_ids, Tensor):
-        check_tensor("segment_ids", segment_ids, q, "integer", (n_batch, k.shape[2]))
-        if n_queries > k.shape[2]:
-            raise ValueError("with more queries than keys, segment_ids must be a pair: (query ids, key ids)")
-    elif len(segment_ids) == 2:
+def segment_ids_of(
+    segment_ids: SegmentIds, q: Tensor, k: Tensor, cache_lengths: Tensor | None
+) -> tuple[Tensor, Tensor]:
+    """The queries' ids and the keys', checked."""
+    n_batch, n_queries, n_slots = q.shape[0], q.shape[2], k.shape[2]
+    if not isinstance(segment_ids, Tensor):
+        if len(segment_ids) != 2:
+            raise ValueError("segment_ids must be one tensor or a pair: (query ids, key ids)")
         check_tensor("the queries' segment_ids", segment_ids[0], q, "integer", (n_batch, n_queries))
-        check_tensor("the keys' segment_ids", segment_ids[1], q, "integer", (n_batch, k.shape[2]))
-    else:
-        raise ValueError("segment_ids must be one tensor or a pair: (query ids, key ids)")
+        check_tensor("the keys' segment_ids", segment_ids[1], q, "integer", (n_batch, n_slots))
+        return segment_ids[0], segment_ids[1]
+    check_tensor("segment_ids", segment_ids, q, "integer", (n_batch, n_slots))
+    if n_queries > n_slots:
+        raise ValueError("with more queries than keys, segment_ids must be a pair: (query ids, key ids)")
+    if cache_lengths is None:
+        return segment_ids[:, n_slots - n_queries :], segment_ids
+    first = cache_lengths.long().clamp(0, n_slots)[:, None] - n_queries
+    return segment_ids.gather(1, (first + torch.arange(n_queries, device=q.device)).clamp(min=0)), segment_ids
 
 
 def band_of(causal: bool, window: Window | None, reach: int) -> Window:

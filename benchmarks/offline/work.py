@@ -8,10 +8,10 @@ from typing import Any
 from unittest.mock import patch
 
 import numpy as np
-import torch
 from triton.runtime import interpreter
 from triton.runtime.jit import KernelInterface
-from triton.tools.tensor_descriptor import TensorDescriptor
+
+from .spans import spans_of
 
 
 @dataclass
@@ -28,22 +28,10 @@ class Work:
         return self.loaded_from.total()
 
 
-def _spans(argument: Any) -> Iterator[tuple[int, int]]:
-    """The first and last address of each tensor in a kernel's argument."""
-    if isinstance(argument, TensorDescriptor):
-        argument = argument.base
-    if isinstance(argument, tuple):
-        for item in argument:
-            yield from _spans(item)
-    elif isinstance(argument, torch.Tensor) and argument.numel():
-        last = sum((size - 1) * stride for size, stride in zip(argument.shape, argument.stride(), strict=True))
-        yield argument.data_ptr(), argument.data_ptr() + last * argument.element_size()
-
-
 class _Launch:
     def __init__(self, name: str, arguments: tuple[Any, ...]) -> None:
         self.name = name
-        self.spans = sorted(_spans(arguments), reverse=True)
+        self.spans = sorted(spans_of(arguments), reverse=True)
         self.stores: dict[tuple[int, ...], list[np.ndarray]] = {}
 
     def touch(self, pointers: Any, mask: Any) -> tuple[np.ndarray, int, int]:
@@ -52,7 +40,7 @@ class _Launch:
         if addresses.size == 0:
             return addresses, 0, 0
         low, high = int(addresses.min()), int(addresses.max())
-        start = next((first for first, last in self.spans if first <= low and high <= last), None)
+        start = next((start for start, end in self.spans if start <= low and high < end), None)
         if start is None:
             raise AssertionError(f"{self.name} went out of bounds")
         return addresses, addresses.size * max(pointers.get_element_ty().primitive_bitwidth // 8, 1), start

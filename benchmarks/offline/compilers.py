@@ -6,25 +6,19 @@ from concurrent.futures import Future, ProcessPoolExecutor
 from typing import Any, NamedTuple
 from unittest.mock import patch
 
-from .offline import Target, compile_for, count, machine_code, tiles_overridden
-from .workloads import WORKLOADS, Maker
+from tritonformer.accuracy.workloads import WORKLOADS, Maker
 
-
-class Loop(NamedTuple):
-    instructions: int
-    wgmma: int
-    waits: int  # for wgmma; about as many as there are wgmma when ptxas has serialised them
-    tma_loads: int
+from .gpus import Target, compile_for, tiles_overridden
+from .sass import machine_code
 
 
 class KernelReport(NamedTuple):
-    """Registers, spills and loops are read on NVIDIA targets only."""
+    """Registers and spills are read on NVIDIA targets only."""
 
     name: str
     shared_memory: int
     registers: int | None = None
     spilled_bytes: int = 0
-    loops: tuple[Loop, ...] = ()
 
 
 class Compilers(ProcessPoolExecutor):
@@ -43,13 +37,7 @@ def compile_workload(target: str | Target, name: str, tiles: dict[str, Any] | No
         WORKLOADS[name](Maker()).run()
     reports = []
     for kernel in dict.fromkeys(kernels):
-        report = KernelReport(kernel.name, kernel.metadata.shared)
-        if "cubin" in kernel.asm:
-            code = machine_code(kernel)
-            loops = (
-                Loop(len(body), *(count(body, opcode) for opcode in ("HGMMA", "WARPGROUP.DEPBAR", "UTMALDG")))
-                for body in code.loops
-            )
-            report = report._replace(registers=code.registers, spilled_bytes=code.spilled_bytes, loops=tuple(loops))
-        reports.append(report)
+        code = machine_code(kernel) if "cubin" in kernel.asm else None
+        usage = (code.registers, code.spilled_bytes) if code else ()
+        reports.append(KernelReport(kernel.name, kernel.metadata.shared, *usage))
     return reports

@@ -1,0 +1,123 @@
+"""What rounding on the way does to each element of an op's results, however right the kernel is.
+
+Each function takes the incoming gradients and then the op's arguments. For a result that is a sum, it gives the
+root of the sum of its squared terms, times the epsilon at which they are rounded. That exceeds the result's own
+rounding only where the terms cancel, or where the result has more bits than they do.
+"""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from .. import reference
+
+Noise = Callable[..., dict[str, Tensor]]
+_TF32_EPSILON = 2.0**-10
+_FLOAT32_EPSILON = torch.finfo(torch.float32).eps
+
+
+def epsilon_of(dtype: torch.dtype, multiplied: bool = True) -> float:
+    is_tf32 = multiplied and dtype is torch.float32 and torch.backends.cuda.matmul.fp32_precision == "tf32"
+    return _TF32_EPSILON if is_tf32 else torch.finfo(dtype).eps
+
+
+def _scaled(epsilon: float, **squares: Tensor) -> dict[str, Tensor]:
+    return {name.replace("output_", "output "): epsilon * square.detach().sqrt() for name, square in squares.items()}
+
+
+def attention_noise(
+    upstream: list[Tensor], q: Tensor, k: Tensor, v: Tensor, dropout_p: float = 0.0, **options: Any
+) -> dict[str, Tensor]:
+    """Weights, outputs and score gradients are rounded. The last are differences from delta, which is dO·O."""
+    epsilon, d_out, kv_heads = epsilon_of(q.dtype), upstream[0], k.shape[1]
+    q, k, v = (x.detach().double().nan_to_num() for x in (q, k, v))
+    k, v = (x.repeat_interleave(q.shape[1] // kv_heads, 1) for x in (k, v))
+    biases = {name: options.pop(name) for name in ("bias", "relative_bias") if options.get(name) is not None}
+    biases = {name: bias.detach().double().requires_grad_() for name, bias in biases.items()}
+    options.pop("return_lse", None)
+    with torch.enable_grad():
+        scores = reference.attention_scores(q, k, **biases, **options)
+    weights = reference.attention_weights(scores.detach())
+    kept = F.dropout(weights, dropout_p)
+
+    out, out_terms = kept @ v, kept**2 @ v**2
+    delta = (out * d_out).sum(3, keepdim=True)
+    d_lse = upstream[1][..., None] if upstream[1:] else 0.0
+    d_scores = kept * (d_out @ v.mT) - weights * (delta - d_lse)
+    drift = weights * (d_out**2 * (out**2 + out_terms)).sum(3, keepdim=True).sqrt()  # from delta: one for a whole row
+
+    scale = q.shape[3] ** -0.5 if options.get("scale") is None else options["scale"]
+    slope: Any = scale
+    if options.get("softcap") is not None:  # 1 − tanh² cancels too, but in float32
+        slope = scale * (1 - (scale * q @ k.mT / options["softcap"]).tanh() ** 2 + _FLOAT32_EPSILON / epsilon)
+    squares = {
+        "output_0": out_terms,
+        "d_q": (slope * d_scores) ** 2 @ k**2 + (slope * drift @ k) ** 2,
+        "d_k": ((slope**2 * (d_scores**2 + drift**2)).mT @ q**2).unflatten(1, (kv_heads, -1)).sum(2),
+        "d_v": (kept.mT**2 @ d_out**2).unflatten(1, (kv_heads, -1)).sum(2),
+    }
+    # A bias's gradient sums those of the scores unrounded, and autograd knows which of them.
+    for name, bias in biases.items():
+        variance = drift**2 + (_FLOAT32_EPSILON / epsilon * d_scores) ** 2
+        (squares[f"d_{name}"],) = torch.autograd.grad(scores, bias, variance, retain_graph=True)
+    products = (weights * (scale**2 * q**2 @ k.mT**2)).sum(3)
+    return _scaled(epsilon, **squares) | _scaled(_FLOAT32_EPSILON, output_1=1 + products)
+
+
+def _norm_noise(
+    centred: bool,
+    upstream: list[Tensor],
+    x: Tensor,
+    weight: Tensor | None = None,
+    residual: Tensor | None = None,
+    eps: float | None = None,
+    **_: Any,
+) -> dict[str, Tensor]:
+    """Only the sum with a residual is rounded. An input's gradient is the incoming one less its projections."""
+    epsilon = _FLOAT32_EPSILON if residual is None else torch.finfo(torch.result_type(x, residual)).eps
+    summed, gain = x.double() + (0 if residual is None else residual), 1 if weight is None else weight.double()
+    deviations = summed - summed.mean(-1, keepdim=True) if centred else summed
+    variance = (deviations**2).mean(-1, keepdim=True) + (eps or (1e-5 if centred else 1e-6))
+    normed = (summed**2 + (summed**2).mean(-1, keepdim=True) / x.shape[-1]) / variance
+    d_normed = ((upstream[0] * gain) ** 2).mean(-1, keepdim=True)
+    dx = d_normed / variance * (1 + normed / x.shape[-1])
+    d_weight = (upstream[0] ** 2 * normed).sum_to_size(x.shape[-1])
+    return _scaled(epsilon, output_0=normed * gain**2, d_x=dx, d_residual=dx, d_weight=d_weight)
+
+
+def loss_noise(
+    upstream: list[Tensor],
+    hidden: Tensor,
+    weight: Tensor,
+    target: Tensor,
+    bias: Tensor | None = None,
+    ignore_index: int = -100,
+    reduction: str = "mean",
+) -> dict[str, Tensor]:
+    """The logits are rounded, as torch's own are."""
+    rows, classes, counted = hidden.double().flatten(0, -2), weight.double(), target.flatten() != ignore_index
+    logits = F.linear(rows, classes, None if bias is None else bias.double())
+    shares, is_target = logits.softmax(1), F.one_hot(target.flatten().long() * counted, len(classes))
+    factors = counted / (counted.sum().clamp(min=1) if reduction == "mean" else 1)
+    losses = (((shares - is_target) * logits * factors[:, None]) ** 2).sum(1)
+    others = ((shares * logits) ** 2).sum(1, keepdim=True) - (shares * logits) ** 2
+    d_logits = shares**2 * (((1 - shares) * logits) ** 2 + others) * (factors * upstream[0].flatten())[:, None] ** 2
+    return _scaled(
+        epsilon_of(hidden.dtype),
+        output_0=losses.view(target.shape) if reduction == "none" else losses.sum(),
+        d_hidden=(d_logits @ classes**2).view(hidden.shape),
+        d_weight=d_logits.T @ rows**2,
+        d_bias=d_logits.sum(0),
+    )
+
+
+NOISE_OF: dict[Callable[..., Any], Noise] = {
+    reference.attention: attention_noise,
+    reference.layer_norm: partial(_norm_noise, True),
+    reference.rms_norm: partial(_norm_noise, False),
+    reference.linear_cross_entropy: loss_noise,
+}

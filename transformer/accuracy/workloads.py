@@ -1,0 +1,233 @@
+"""Calls that between them reach every entry of the tile tables and every path through the kernels."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field, replace
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .. import reference
+from ..kernels import configs
+from ..ops.attention import attention
+from ..ops.cross_entropy import linear_cross_entropy
+from ..ops.feed_forward import feed_forward
+from ..ops.norm import layer_norm, rms_norm
+from ..ops.rotary import rotary
+from .rule import Standard, Verdict, run_with_standards
+
+
+@dataclass
+class Call:
+    op: Callable[..., Any]
+    inputs: dict[str, Tensor]
+    options: dict[str, Any] = field(default_factory=dict)
+    backward: bool = True
+    tf32: bool = False
+    exact_dtype: torch.dtype = torch.float64
+
+    @contextmanager
+    def _precision(self) -> Iterator[None]:
+        settings = torch.backends.cuda.matmul
+        previous, settings.fp32_precision = settings.fp32_precision, "tf32" if self.tf32 else "ieee"
+        try:
+            yield
+        finally:
+            settings.fp32_precision = previous
+
+    def run(self) -> None:
+        leaves = {name: tensor.detach().requires_grad_(self.backward) for name, tensor in self.inputs.items()}
+        with self._precision():
+            outputs = self.op(**leaves, **self.options)
+            if self.backward:
+                torch.autograd.grad(outputs, list(leaves.values()), outputs)
+
+    def run_with_standards(self) -> dict[str, tuple[Tensor, Standard]]:
+        twin, frozen = getattr(reference, self.op.__name__), () if self.backward else self.inputs
+        with self._precision():
+            return run_with_standards(self.op, twin, self.inputs, self.options, None, self.exact_dtype, frozen)
+
+    def verdicts(self) -> dict[str, Verdict]:
+        return {name: standard.judge(result) for name, (result, standard) in self.run_with_standards().items()}
+
+
+class Maker:
+    """Makes calls that fill a GPU or, if not `large`, small ones that compile to the same kernels."""
+
+    def __init__(self, device: str | torch.device = "cpu", large: bool = False) -> None:
+        self.device, self.large = device, large
+        # Every device is given the same small problems.
+        self.generator = torch.Generator(device if large else "cpu").manual_seed(1)
+
+    def random(self, dtype: torch.dtype, scale: float = 1.0, **shapes: tuple[int, ...]) -> dict[str, Tensor]:
+        draw = partial(torch.randn, generator=self.generator, device=self.generator.device)
+        return {name: (scale * draw(shape)).to(self.device, dtype) for name, shape in shapes.items()}
+
+    def attention(
+        self,
+        dtype: torch.dtype,
+        size: int,
+        *options: str,
+        lengths: tuple[int, int] = (272, 528),  # more tiles than any pipeline has stages, and a ragged end
+        group: int = 1,
+        kv_heads: int = 2,
+        v_size: int | None = None,
+    ) -> Call:
+        batch, (n_queries, n_keys), decoding = 1, lengths, lengths[0] == 1 < lengths[1]
+        if self.large:
+            batch, kv_heads, n_queries, n_keys = 4, 24 // group, *((1, 32768) if decoding else (4096, 4096))
+        heads, keys = kv_heads * group, (batch, kv_heads, n_keys)
+        inputs = self.random(dtype, q=(batch, heads, n_queries, size), k=(*keys, size), v=(*keys, v_size or size))
+        documents = torch.arange(n_keys, device=self.device) * 3 // n_keys
+        queries = documents[-n_queries:, None]
+        available: dict[str, Callable[[], dict[str, Any]]] = {
+            "causal": lambda: {"causal": True},
+            "window": lambda: {"window": (min(n_queries + 50, 200), 1)},
+            "mask": lambda: {"mask": queries == documents},
+            # The last document sees no ordinary key, so it must visit the faint tiles.
+            "faint_mask": lambda: {"bias": ((queries != documents) | (queries == 2)) * -1e30},
+            "segment_ids": lambda: {"segment_ids": documents.expand(batch, -1)},
+            "cache_lengths": lambda: {"cache_lengths": torch.full((batch,), n_keys - 5, device=self.device)},
+            "softcap": lambda: {"softcap": 3.0},
+            "dropout_p": lambda: {"dropout_p": 0.1},
+            "return_lse": lambda: {"return_lse": True},
+        }
+        biases: dict[str, dict[str, tuple[int, ...]]] = {
+            "bias": {"bias": (n_queries, n_keys)},
+            "key_bias": {"bias": (n_keys,)},
+            "query_bias": {"bias": (n_queries, 1)},
+            "relative_bias": {"relative_bias": (heads, n_queries + n_keys - 1)},
+        }
+        chosen: dict[str, Any] = {}
+        for name in options:
+            if name in biases:
+                inputs |= self.random(torch.float32, 1.0, **biases[name])  # which takes the most shared memory
+            else:
+                chosen |= available[name]()
+        # float64 would keep the scores that float32 absorbs into a faint mask.
+        exact_dtype = torch.float32 if "faint_mask" in options else torch.float64
+        return Call(attention, inputs, chosen, backward=not decoding, exact_dtype=exact_dtype)
+
+    def norm(self, width: int, centred: bool = True, residual: bool = True, rows: int = 2) -> Call:
+        shape = (2**26 // width if self.large else rows, width)
+        inputs = self.random(torch.bfloat16, x=shape) | self.random(torch.float32, weight=(width,))
+        if residual:
+            inputs |= self.random(torch.float32, residual=shape)
+        if centred:
+            inputs |= self.random(torch.float32, bias=(width,))
+        return Call(layer_norm if centred else rms_norm, inputs)
+
+    def feed_forward(self, dtype: torch.dtype, gated: bool, rows: int, **options: Any) -> Call:
+        half = dtype is not torch.float32
+        # The depth is a few steps of the deepest tile.
+        width, hidden = (1024, 4096) if self.large else ((1040 if rows <= 16 else 528, 144) if half else (144, 80))
+        shapes = {"w_up": (hidden, width), "w_down": (width, hidden), "b_up": (hidden,)}
+        if gated:
+            shapes["w_gate"] = shapes["w_up"]
+        if rows > (256 if half else 16):
+            rows = 16384 if self.large else rows // 2 + 9
+        inputs = self.random(dtype, x=(rows, width)) | self.random(dtype, width**-0.5, **shapes)
+        return Call(feed_forward, inputs, {"activation": "silu" if gated else "gelu"} | options)
+
+    def loss(self, dtype: torch.dtype, n_classes: int, tokens: int = 20, reduction: str = "mean") -> Call:
+        tokens, width = (8192, 768) if self.large else (tokens, 64)
+        n_classes = 50257 if self.large and n_classes > 1024 else n_classes
+        inputs = self.random(dtype, hidden=(tokens, width)) | self.random(dtype, width**-0.5, weight=(n_classes, width))
+        if reduction == "none":
+            inputs |= self.random(dtype, bias=(n_classes,))
+        target = torch.randint(n_classes, (tokens,), generator=self.generator, device=self.generator.device)
+        target[::7] = -100
+        return Call(linear_cross_entropy, inputs, {"target": target.to(self.device), "reduction": reduction})
+
+    def rotary(self) -> Call:
+        turns = self.random(torch.float32, turns=(1, 7, 2, 32))
+        return Call(rotary, self.random(torch.bfloat16, x=(2, 7, 15, 64)), {**turns, "n_rotated": 12})
+
+
+Workload = Callable[[Maker], Call]
+_EVERY_OPTION = ("causal", "window", "mask", "bias", "relative_bias", "segment_ids", "softcap", "return_lse")
+_DTYPES = {"half": torch.bfloat16, "float": torch.float32}
+
+
+def _attention(dtype: torch.dtype, size: int, *options: str, **shape: Any) -> Workload:
+    return lambda maker: maker.attention(dtype, size, *options, **shape)
+
+
+def _attention_workloads(kernel: str, flavour: str, size: int) -> dict[str, Workload]:
+    precision, decoding = flavour.partition("_")[0], kernel == "attention_decode"
+    dtype, label = _DTYPES[precision], f"{'decode' if decoding else 'attention'} {precision} {size}"
+    plain = "cache_lengths" if decoding else "causal"
+    shape: dict[str, Any] = {"lengths": (1, 1040), "group": 4} if decoding else {}
+    widest: dict[str, Any] = {"kv_heads": 1}
+    if decoding:
+        widest |= {"lengths": (1, 2048), "group": 64}
+    elif precision == "float":  # long enough to be planned, but with few visible scores: the simulator is slow at it
+        widest |= {"lengths": (48, 1376)}
+
+    workloads = {}
+    if flavour == "half_with_options":
+        workloads[f"{label} mask and relative bias"] = _attention(dtype, size, "mask", "relative_bias", **shape)
+    elif kernel != "attention_bias_gradient":
+        workloads[label] = _attention(dtype, size, plain, **shape)
+    if flavour != "half":
+        fullest = (*_EVERY_OPTION, "cache_lengths" if decoding else "dropout_p")
+        other_half = torch.float16 if precision == "half" else dtype
+        workloads[f"{label} every option"] = _attention(other_half, size, *fullest, **widest)
+    return workloads
+
+
+def workloads_of(key: str) -> dict[str, Workload]:
+    """For a key of the tile tables: first the call to time, and last the one that needs most shared memory."""
+    kernel, flavour, bound = key.split("/")
+    size, dtype = int(bound), _DTYPES.get(flavour.partition("_")[0], torch.bfloat16)
+    if kernel.startswith("norm"):
+        return {f"norm {size}": partial(Maker.norm, width=size)}
+    if kernel.startswith("feed_forward"):
+        gated = flavour.endswith("gated")
+        return {f"feed_forward {flavour} {size}": partial(Maker.feed_forward, dtype=dtype, gated=gated, rows=size)}
+    if kernel == "cross_entropy_rows":
+        return {f"loss {size} classes": partial(Maker.loss, dtype=dtype, n_classes=1000 if size == 1024 else 8209)}
+    if kernel == "cross_entropy_weight_gradient":
+        tokens = 1600 if flavour == "half" else 140  # several chunks, which in half precision are long enough for TMA
+        return {f"loss {flavour}": partial(Maker.loss, dtype=dtype, n_classes=145, tokens=tokens)}
+    return _attention_workloads(kernel, flavour, size)
+
+
+def with_tf32(workload: Workload) -> Workload:
+    return lambda maker: replace(workload(maker), tf32=True)
+
+
+_OF_KEYS = [workloads_of(key) for key in configs.table_of("portable")]
+_FULLEST = dict(list(workloads.items())[-1] for workloads in _OF_KEYS)
+
+# Paths of the code, and specialisations of its arguments, that no table entry stands for.
+_PATHS: dict[str, Workload] = {
+    "attention float16 dense": _attention(torch.float16, 128),
+    "attention grouped": _attention(torch.bfloat16, 128, "causal", "return_lse", group=4, kv_heads=1),
+    "attention mask": _attention(torch.bfloat16, 128, "mask"),
+    "attention faint mask": _attention(torch.bfloat16, 64, "faint_mask", lengths=(400, 400), kv_heads=1),
+    "attention odd sizes": _attention(torch.float16, 72, "causal", "cache_lengths", lengths=(133, 501), v_size=24),
+    "attention short": _attention(torch.float16, 24, "mask", "key_bias", lengths=(17, 33), group=3),
+    "attention one key": _attention(torch.float16, 8, "query_bias", "dropout_p", "return_lse", lengths=(1, 1)),
+    "attention float short": _attention(torch.float32, 64, "causal", lengths=(70, 70), kv_heads=1),
+    "attention tf32": with_tf32(_attention(torch.float32, 64, "causal", lengths=(70, 140), kv_heads=1)),
+    "attention few queries": _attention(torch.bfloat16, 64, "causal", "return_lse", lengths=(4, 600), kv_heads=1),
+    "decode wide group": _attention(torch.bfloat16, 128, lengths=(1, 200), group=64),
+    "rms_norm 1": partial(Maker.norm, width=1, centred=False, residual=False, rows=3),
+    "rms_norm many rows": partial(Maker.norm, width=4100, centred=False, rows=140),
+    "feed_forward dropout": partial(
+        Maker.feed_forward, dtype=torch.float16, gated=False, rows=512, activation="gelu_tanh", dropout_p=0.1
+    ),
+    "feed_forward one row": partial(Maker.feed_forward, dtype=torch.float16, gated=True, rows=1, activation="relu"),
+    "feed_forward tf32": with_tf32(_FULLEST["feed_forward float_gated 32"]),
+    "loss of each token": partial(Maker.loss, dtype=torch.float16, n_classes=203, reduction="none"),
+    "rotary": Maker.rotary,
+}
+
+# What `tritonformer check` runs.
+CHECKED = _FULLEST | _PATHS
+# TF32 takes the float32 tiles through the tensor cores, for which they need other buffers.
+UNDER_TF32 = {f"{name}, tf32": with_tf32(workload) for name, workload in _FULLEST.items() if " float" in name}
+WORKLOADS = {name: workload for workloads in _OF_KEYS for name, workload in workloads.items()} | _PATHS | UNDER_TF32
