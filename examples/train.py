@@ -121,6 +121,8 @@ def main(
         raise FileExistsError(f"{out} already exists and is not empty; pass --overwrite to save into it")
     documents = read_documents(file)
     device = torch.device(f"cuda:{os.environ.get('LOCAL_RANK', 0)}" if torch.cuda.is_available() else "cpu")
+    if device.type == "cuda":
+        torch.cuda.set_device(device)
     torch.manual_seed(seed)
     decoder, tokenizer = (
         (tf.load(model, dtype=torch.float32), tf.load_tokenizer(model))

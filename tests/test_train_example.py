@@ -70,6 +70,14 @@ def test_a_folder_in_use_is_overwritten_only_when_asked(train):
     assert not torch.equal(train(TEXT.encode(), overwrite=True, seed=1)["embedding.weight"], first["embedding.weight"])
 
 
+def test_a_rank_makes_its_gpu_current_before_it_uses_it(train, monkeypatch):
+    monkeypatch.setenv("LOCAL_RANK", "3")
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    monkeypatch.setattr(torch.cuda, "set_device", sys.exit)
+    with pytest.raises(SystemExit, match="cuda:3"):
+        train(TEXT.encode())
+
+
 def test_ctrl_c_saves_a_model_that_generates(tmp_path):
     (tmp_path / "text.txt").write_text(TEXT, encoding="utf-8")
     options = {"env": environment_without_interpreter(), "text": True, "cwd": tmp_path}

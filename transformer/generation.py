@@ -2,15 +2,16 @@
 
 import math
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
-from functools import cache
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from .nn.fusing import is_hooked
 from .nn.generative import Generative, Step
+from .nn.replay import CAPTURING, replaying
 
 STEPS_BETWEEN_STOP_CHECKS = 8
 MIN_STEPS_TO_CAPTURE = 4  # capturing costs an eager step and more, which a few replays would not repay
@@ -69,24 +70,8 @@ def _evaluating(model: Generative) -> Iterator[None]:
             module.training = True
 
 
-@cache
-def _capture_stream(device: torch.device) -> torch.cuda.Stream:
-    """One for each device, because cuBLAS keeps a workspace for every stream that it meets."""
-    return torch.cuda.Stream(device)
-
-
-def capture(step: Callable[[], None], device: torch.device) -> Callable[[], None]:
-    """Record `step`, which must have run before so that its kernels are compiled, without running it."""
-    graph = torch.cuda.CUDAGraph()
-    # Autocast's cached weights could be freed while the graph still reads them.
-    uncached = torch.autocast("cuda", torch.get_autocast_dtype("cuda"), torch.is_autocast_enabled("cuda"), False)
-    with (
-        torch.cuda.device(device),
-        uncached,
-        torch.cuda.graph(graph, stream=_capture_stream(device), capture_error_mode="thread_local"),
-    ):
-        step()
-    return graph.replay
+def _has_graphs(device: torch.device) -> bool:
+    return device.type == "cuda"
 
 
 class Generation:
@@ -101,6 +86,7 @@ class Generation:
         sampling: Sampling,
         generator: torch.Generator | None,
         eos_token_id: Any,
+        cuda_graph: bool = True,
     ) -> None:
         if not (isinstance(n_new, int) and n_new >= 0):
             raise ValueError(f"max_new_tokens must be an integer of at least 0, not {n_new}")
@@ -111,6 +97,8 @@ class Generation:
         end_tokens = _end_tokens(eos_token_id, model)
 
         self.model, self.sampling, self.n_new, self.can_end = model, sampling, n_new, bool(end_tokens)
+        # A replay would skip hooks, and a capture cannot hold one that reads from the device.
+        self.cuda_graph = cuda_graph and _has_graphs(lengths.device) and not any(map(is_hooked, model.modules()))
         self.next_logits: Step
         with _evaluating(model):
             logits, self.next_logits = model.start_decoding(input_ids, layout, lengths, longest, n_new)
@@ -127,9 +115,9 @@ class Generation:
         self.draws: Tensor | None = None
         if sampling.temperature > 0:
             device = lengths.device if generator is None else generator.device
-            self.draws = torch.rand(n_new, len(lengths), generator=generator, device=device, dtype=torch.float32).to(
-                lengths.device
-            )
+            with CAPTURING:
+                draws = torch.rand(n_new, len(lengths), generator=generator, device=device, dtype=torch.float32)
+            self.draws = draws.to(lengths.device)
         if n_new > 0:
             self._append(logits)
 
@@ -149,15 +137,16 @@ class Generation:
 
     def _columns(self, steps_between_stop_checks: int) -> Iterator[int]:
         """Each column of `tokens` once it is made."""
-        step: Callable[[], None] = self.step
-        for column in range(self.n_new):
-            if column == 2 and self.tokens.is_cuda and self.n_new - column >= MIN_STEPS_TO_CAPTURE:
-                step = capture(self.step, self.tokens.device)
-            if column > 0:
-                step()
-            yield column
-            if self.can_end and (column + 1) % steps_between_stop_checks == 0 and self.ended.all():
-                return
+        step: Callable[[], object] = self.step
+        with ExitStack() as stack:
+            for column in range(self.n_new):
+                if column == 1 and self.cuda_graph and self.n_new - 2 >= MIN_STEPS_TO_CAPTURE:
+                    step = stack.enter_context(replaying(self.step, self.tokens.device))
+                elif column > 0:
+                    step()
+                yield column
+                if self.can_end and (column + 1) % steps_between_stop_checks == 0 and self.ended.all():
+                    return
 
     def stream(self) -> Iterator[Tensor]:
         return (self.tokens[:, column].clone() for column in self._columns(1))

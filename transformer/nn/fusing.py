@@ -1,12 +1,26 @@
-"""When a kernel may stand in for a module instead of calling it."""
+"""When a kernel or a CUDA graph may stand in for a module instead of calling it."""
 
 from torch import Tensor, nn
+from torch.nn.modules import module as every_module
+
+
+def is_hooked(module: nn.Module) -> bool:
+    """Whether a call runs Python beside the class's own `forward`."""
+    return bool(
+        "forward" in vars(module)
+        or module._forward_hooks
+        or module._forward_pre_hooks
+        or module._backward_hooks
+        or module._backward_pre_hooks
+        or every_module._global_forward_hooks
+        or every_module._global_forward_pre_hooks
+        or every_module._global_backward_hooks
+        or every_module._global_backward_pre_hooks
+    )
 
 
 def is_plain(module: nn.Module, kind: type[nn.Module] = nn.Linear) -> bool:
     """False under adapters, hooks, parametrisations, and sharded or quantised weights, all of which act in the call."""
-    if type(module) is not kind or "forward" in vars(module):
-        return False
-    if module._forward_hooks or module._forward_pre_hooks or module._backward_hooks or module._backward_pre_hooks:
+    if type(module) is not kind or is_hooked(module):
         return False
     return kind is not nn.Linear or type(module.weight) in (nn.Parameter, Tensor)

@@ -30,16 +30,20 @@ class Generative(Model):
         top_p: float | None = None,
         generator: torch.Generator | None = None,
         eos_token_id: Any = ...,
+        cuda_graph: bool = True,
     ) -> Tensor:
         """The new tokens, [B, at most max_new_tokens]. Temperature 0 is greedy. Prompts may be padded on either side.
 
         A row ends with its first `eos_token_id`: one id, several, None for none, or by default the model's. It
-        is then padded until every row has ended.
+        is then padded until every row has ended. On a GPU, steps replay a CUDA graph unless `cuda_graph` is False
+        or the model has hooks.
         """
         from ..generation import Generation, Sampling  # which builds on this module
 
         sampling = Sampling(temperature, top_k, top_p)
-        return Generation(self, input_ids, attention_mask, max_new_tokens, sampling, generator, eos_token_id).complete()
+        return Generation(
+            self, input_ids, attention_mask, max_new_tokens, sampling, generator, eos_token_id, cuda_graph
+        ).complete()
 
     def stream(
         self,
@@ -52,12 +56,15 @@ class Generative(Model):
         top_p: float | None = None,
         generator: torch.Generator | None = None,
         eos_token_id: Any = ...,
+        cuda_graph: bool = True,
     ) -> Iterator[Tensor]:
         """The columns of what `generate` returns, each [B], as they are made."""
         from ..generation import Generation, Sampling
 
         sampling = Sampling(temperature, top_k, top_p)
-        return Generation(self, input_ids, attention_mask, max_new_tokens, sampling, generator, eos_token_id).stream()
+        return Generation(
+            self, input_ids, attention_mask, max_new_tokens, sampling, generator, eos_token_id, cuda_graph
+        ).stream()
 
     def start_decoding(
         self, input_ids: Tensor, layout: Layout, lengths: Tensor, longest: int, n_new: int
