@@ -23,17 +23,17 @@ lint: $(VENV)/installed
 
 bench: $(VENV)/installed
 	@if $(RUN) -c "import torch; raise SystemExit(not torch.cuda.is_available())"; then \
-		$(RUN) -m pytest benchmarks/suite.py $(ARGS); status=$$?; $(RUN) -m benchmarks.report; exit $$status; \
+		$(RUN) -m benchmarks.suite $(ARGS); status=$$?; $(RUN) -m benchmarks.report; exit $$status; \
 	else \
 		$(RUN) -m benchmarks.counts $(ARGS); \
 	fi
 
-# In the Python at hand, with no network. It goes on to the report even if a part fails.
+# In the Python at hand, with no network.
 gpu-report:
 	$(PYTHON) -m pip install --quiet --no-deps --no-build-isolation --editable .
-	$(PYTHON) -m benchmarks.gpu_report $(PARTS) $(ARGS); status=$$?; $(PYTHON) -m benchmarks.report; exit $$status
+	$(PYTHON) -m benchmarks.gpu_report $(PARTS) $(if $(OUT),--results "$(OUT)") $(ARGS)
 
 $(VENV)/installed: pyproject.toml setup.py
 	$(PYTHON) -m venv $(VENV)
-	$(RUN) -m pip install --quiet --editable ".[test,lint]" $(PINS)
+	$(RUN) -m pip install --quiet --no-compile --editable ".[test,lint]" $(PINS)
 	touch $@

@@ -13,8 +13,8 @@ from matplotlib.figure import Figure
 
 from . import records
 from .markdown import PAGE, publish, table
-from .records import Record
-from .targets import OURS, TARGETS, Peers, share_of_ceiling, speedup
+from .records import OURS, PENDING, Record
+from .targets import TARGETS, Peers, share_of_ceiling, speedup
 
 
 def _grouped(rows: list[Record], field: str) -> dict[str, list[Record]]:
@@ -35,14 +35,21 @@ def _that_ran(rows: list[Record]) -> Peers:
     }
 
 
+def _caveat(rows: list[Record]) -> str:
+    """What keeps figures from these rows from being the whole truth."""
+    gaps = {row["status"] for row in rows if row["status"] == PENDING or records.is_failure(row)}
+    return f" (some {', '.join(sorted(gaps))})" if gaps else ""
+
+
 def targets_table(results: list[Record]) -> str:
-    cases = [peers for rows in _grouped(results, "case").values() if (peers := _that_ran(rows))]
     lines = []
     for target in TARGETS:
-        figures = (target.figure(peers) for peers in cases if peers[OURS]["target"] == target.key)
+        rows = [row for row in results if row["target"] == target.key]
+        figures = (target.figure(peers) for case in _grouped(rows, "case").values() if (peers := _that_ran(case)))
         known = sorted(figure for figure in figures if figure is not None)
         span = " to ".join(dict.fromkeys(target.style.format(figure) for figure in known[:1] + known[-1:]))
-        lines.append([target.work, target.measure, target.first_step, target.goal, span or "not measured"])
+        measured = (span or "not measured") + _caveat(rows)
+        lines.append([target.work, target.measure, target.first_step, target.goal, measured])
     return table(["Work", "Measure", "First step", "Goal", "Measured"], lines)
 
 
@@ -71,13 +78,23 @@ def cases_table(results: list[Record]) -> str:
     lines = []
     for rows in sorted(_grouped(results, "case").values(), key=ratio):
         peers, best = _that_ran(rows), ratio(rows)
-        verdict = "failed" if best == 0 else "no peer ran" if best == math.inf else f"{best:.2f}×"
+        verdict = ("none" if best in (0, math.inf) else f"{best:.2f}×") + _caveat(rows)
         ordered = sorted(rows, key=lambda row: (row["peer"] != OURS, row.get("median", math.inf)))
         for index, row in enumerate(ordered):
             heading = ["", ""] if index else [row["case"], verdict]
             lines.append(heading + _peer_cells(row, peers.get(OURS) if row["peer"] in peers else None))
     header = ["Case", "Over the best peer", "Peer", "ms", "Rate", "Of ceiling", "Peak MiB", "Host µs", "Ours is"]
     return table(header, lines)
+
+
+def tables(results: list[Record]) -> str:
+    if not results:
+        return targets_table(results)
+    stamp = "{gpu}, torch {torch}, Triton {triton}, transformers {transformers}, commit {commit}"
+    heading = f"Measured on {'; '.join(sorted({stamp.format(**row) for row in results}))}."
+    if ceilings := [row["ceilings"] for row in results if row["status"] == "ok"]:
+        heading += f" Ceilings: {ceilings[-1]['flops'] / 1e12:.0f} TFLOP/s and {ceilings[-1]['bytes'] / 1e9:.0f} GB/s."
+    return "\n\n".join((heading, targets_table(results), cases_table(results)))
 
 
 def plot(results: list[Record], path: Path) -> bool:
@@ -126,18 +143,9 @@ def main(
     if write and page == PAGE and any(row["toy"] for row in rows):
         raise typer.BadParameter("results at toy sizes say nothing of speed, and stay out of the docs")
 
-    sections = [targets_table(rows)]
-    if rows:
-        stamps = {
-            "{gpu}, torch {torch}, Triton {triton}, transformers {transformers}, commit {commit}".format(**row)
-            for row in rows
-        }
-        ceilings = rows[-1]["ceilings"]
-        limits = f"{ceilings['flops'] / 1e12:.0f} TFLOP/s and {ceilings['bytes'] / 1e9:.0f} GB/s"
-        heading = f"Measured on {'; '.join(sorted(stamps))}. Ceilings: {limits}."
-        sections = [heading, *sections, cases_table(rows)]
-        if write and plot(rows, page.with_name("speed.png")):
-            sections.append("![Speed and peak memory against length](speed.png)")
+    sections = [tables(rows)]
+    if write and plot(rows, page.with_name("speed.png")):
+        sections.append("![Speed and peak memory against length](speed.png)")
     publish("timings", "\n\n".join(sections), write, page)
 
 

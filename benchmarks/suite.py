@@ -1,106 +1,107 @@
-"""Times every peer of every case, after checking its result: pytest benchmarks/suite.py"""
+"""Time every peer of every case, and exit 1 if one was wrong or crashed.
 
-import gc
-from typing import Any
+python -m benchmarks.suite [PART ...]
 
-import pytest
+What was measured on the same code stays, and what failed is tried again.
+"""
+
+import multiprocessing
+import os
+import traceback
+from functools import cache
+from pathlib import Path
+from typing import Annotated
+
 import torch
-from pytest_benchmark.fixture import BenchmarkFixture
+
+if __name__ == "__main__" and not torch.cuda.is_available():
+    os.environ["TRITON_INTERPRET"] = "1"  # before anything imports Triton
+
+import typer
 
 import tritonformer as tf
 
 from . import records, timing
-from .cases import OURS, PARTS, Case, Problem
-
-LARGEST_ERROR = 0.03  # of the result's norm: a few roundings to bfloat16
-SECONDS_PER_PEER = 0.2
-
-
-def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:
-    toy = metafunc.config.getoption("toy")
-    cases = [case for part in metafunc.config.getoption("part") or PARTS for case in PARTS[part](toy)]
-    metafunc.parametrize("case", cases, ids=[case.name for case in cases])
+from .cases import OURS, PARTS, Case, cases_of
+from .measure import measure, outcome_of
+from .records import PENDING, Record
 
 
-def _allocated() -> int:
-    gc.collect()
-    return torch.cuda.memory_allocated() if timing.DEVICE == "cuda" else 0
+def _compiles(peer: str) -> bool:
+    return "compile" in peer or peer.startswith("FlexAttention")
 
 
-def _measure(case: Case, problem: Problem, peer: str, benchmark: BenchmarkFixture, toy: bool) -> records.Record:
-    before = _allocated()
-    run = problem.peers[peer]()
-    result, unchecked = run(), _allocated()
-    error = problem.error(result)
-    before += _allocated() - unchecked  # the expected result is kept, and is no peer's memory
-    del result
-    if not error <= LARGEST_ERROR:
-        return {"status": "wrong", "reason": f"relative error {error:.2g}"}
-    run()  # torch.compile's CUDA graphs are recorded on a later call
-
-    peak = 0
-    if timing.DEVICE == "cuda":
-        torch.cuda.reset_peak_memory_stats()
-    first = timing.seconds_of(run)
-    if timing.DEVICE == "cuda":
-        peak = torch.cuda.max_memory_allocated() - before
-    calls = 1 if toy else timing.calls_per_round(first)
-    rounds = 1 if toy else max(3, min(int(SECONDS_PER_PEER / (calls * first)), 20))
-    host = timing.host_seconds(run, rounds)
-    timed = timing.without_host_time(run) if case.graphed else run
-    benchmark.pedantic(timed, iterations=calls, rounds=rounds, warmup_rounds=0 if toy else 1)
-    stats = benchmark.stats.stats  # type: ignore[union-attr]
-    return {"status": "ok", "median": stats.median, "spread": stats.iqr, "host": host, "peak_bytes": peak}
+def _rows_of(case: Case, path: Path) -> dict[str, Record]:
+    return {row["peer"]: row for row in records.current(path) if row["case"] == case.name}
 
 
-def _fixture_for(peer: str, case: Case, request: pytest.FixtureRequest) -> BenchmarkFixture:
-    """A pytest-benchmark fixture times one function, and a case has several."""
-    session: Any = request.config._benchmarksession  # type: ignore[attr-defined]
-    options = session.options | {"timer": type(session.options["timer"])(timing.settled_clock), "group": case.name}
-    fixture = BenchmarkFixture(
-        request.node,
-        add_stats=session.benchmarks.append,
-        logger=session.logger,
-        warner=request.node.warn,
-        disabled=False,
-        **options,
-    )
-    fixture.name = peer
-    return fixture
+def run_case(case: Case, path: Path, toy: bool, quick: bool) -> None:
+    """Measures the peers that are still pending."""
+    build = cache(case.build)
+    common = {"case": case.name, "series": case.series, "length": case.length, "target": case.target, "toy": toy}
 
+    def store(peer: str, outcome: Record) -> None:
+        records.store(path, common | records.stamp() | {"peer": peer} | outcome)
 
-def test_case(case: Case, request: pytest.FixtureRequest) -> None:
-    toy, path = (
-        request.config.getoption("toy"),
-        records.file_for(request.config.getoption("results") or records.RESULTS),
-    )
-    done = [old for old in records.read(path) if old["case"] == case.name and records.stamp().items() <= old.items()]
-    if request.config.getoption("resume") and done and len(done) == done[0]["n_peers"]:
-        pytest.skip("already measured")
+    def next_peer() -> str | None:
+        rows = _rows_of(case, path)
+        pending = [peer for peer, row in rows.items() if row["status"] == PENDING] if rows else [OURS]
+        return next((peer for peer in pending if not (quick and _compiles(peer))), None)
+
     torch.manual_seed(0)
-    torch.compiler.reset()
-    problem = case.build()
-    common = {
-        "case": case.name,
-        "series": case.series,
-        "length": case.length,
-        "target": case.target,
-        "toy": toy,
-        "n_peers": len(problem.peers),
-        "flops": problem.flops,
-        "bytes": problem.bytes_moved,
-        "ceilings": timing.ceilings(),
-        **records.stamp(),
-    }
-    outcomes = {}
-    for peer in problem.peers:
+    while peer := next_peer():
+        store(peer, {"status": "crashed", "reason": "the process died or hung"})  # unless it lives to say otherwise
         try:
+            for other in [other for other in build().peers if other not in _rows_of(case, path)]:
+                store(other, {"status": PENDING})
             with tf.backend("triton"):
-                outcome = _measure(case, problem, peer, _fixture_for(peer, case, request), toy)
-        except Exception as error:  # a peer may refuse in any way that it likes
-            kinds = ((ModuleNotFoundError, "not installed"), (torch.OutOfMemoryError, "out of memory"))
-            status = next((name for kind, name in kinds if isinstance(error, kind)), "refused")
-            outcome = {"status": status, "reason": str(error).strip().partition("\n")[0][:200]}
-        outcomes[peer] = outcome
-        records.store(path, common | {"peer": peer} | outcome)
-    assert outcomes[OURS]["status"] == "ok", outcomes[OURS]
+                outcome = measure(case, build(), peer, toy)
+        except KeyboardInterrupt:
+            store(peer, {"status": PENDING})
+            raise
+        except Exception as error:
+            outcome = outcome_of(error)
+            if records.is_failure({"peer": peer} | outcome):
+                traceback.print_exc()
+        store(peer, outcome)
+        print(f"{case.name}: {peer}: {outcome['status']}", flush=True)
+        timing.synchronize()  # ends this process if a fault has spoilt its CUDA context
+    if build.cache_info().currsize:
+        torch.compiler.reset()
+
+
+def _run_parts(parts: list[str], path: Path, toy: bool, quick: bool) -> None:
+    for case in cases_of(parts, toy):
+        run_case(case, path, toy, quick)
+
+
+def main(
+    parts: Annotated[list[str] | None, typer.Argument(help=f"Of {', '.join(PARTS)}; all by default.")] = None,
+    toy: Annotated[bool, typer.Option(help="Tiny sizes, to check this tool without a GPU.")] = False,
+    quick: Annotated[bool, typer.Option(help="Leave the peers that compile for a later run.")] = False,
+    results: Path = records.RESULTS,
+) -> None:
+    parts = parts or list(PARTS)
+    records.check_options(parts, PARTS, toy, results)
+    path, names = records.file_for(results), {case.name for case in cases_of(parts, toy)}
+
+    def failures() -> list[Record]:
+        return [row for row in records.current(path) if row["case"] in names and records.is_failure(row)]
+
+    for row in failures():
+        if not (quick and _compiles(row["peer"])):
+            records.store(path, row | {"status": PENDING})
+    while True:  # a peer may take the process down with it, and the next process goes on from there
+        before = records.read(path)
+        worker = multiprocessing.get_context("spawn").Process(target=_run_parts, args=(parts, path, toy, quick))
+        worker.start()
+        worker.join()
+        if worker.exitcode == 0 or records.read(path) == before:
+            break
+    for row in failures():
+        print(f"FAILED: {row['case']}: {row['peer']}: {row['status']}: {row['reason']}")
+    raise typer.Exit(1 if worker.exitcode or failures() else 0)
+
+
+if __name__ == "__main__":
+    typer.run(main)

@@ -3,9 +3,8 @@
 from collections.abc import Callable
 from typing import NamedTuple
 
-from .records import Record
+from .records import OURS, Record
 
-OURS = "tritonformer"
 Peers = dict[str, Record]  # those that ran one case, by name
 
 
@@ -52,11 +51,12 @@ class Target(NamedTuple):
 
 
 TARGETS = (
-    Target("dense", "Dense and causal attention, 1k–16k", "over SDPA flash", over("SDPA flash"), "1.1×", ""),
+    Target("dense", "Dense and causal attention, 1k–16k", "over SDPA flash", over("SDPA flash"), "1.6×", ""),
     Target("dense", "", "over naive, at 4k", _over_naive_at_4k, "5×", ""),
-    Target("dense", "", "over the best peer", speedup, "", "1.05×"),
+    Target("dense", "", "over the best peer", speedup, "0.9×", "1.05×"),
     Target("mask", "Bool mask, 1/4 visible, 4k", "over the best SDPA", over("SDPA"), "2×", "3×"),
     Target("mask", "", "over FlexAttention with its mask build", over("FlexAttention with"), "", "1.3×"),
+    Target("mask", "", "over FlexAttention with a mask built once", over("FlexAttention"), "", ""),
     Target("relative bias", "Learned relative bias, 2k–8k", "over the best peer", speedup, "1.5×", "2.5×"),
     Target("norm", "Residual + norm", "share of copy bandwidth", _bandwidth, "80%", "92%", "{:.0%}"),
     Target("norm", "", "over eager", over("eager"), "", "2×"),

@@ -8,50 +8,82 @@ from typing import Any
 
 import torch
 
-from tritonformer.generation import capture
 from tritonformer.ops.backends import kernels_take_cpu_tensors
 
 DEVICE = "cuda" if torch.cuda.is_available() and not kernels_take_cpu_tensors() else "cpu"
-ROUND_SECONDS = 0.01
 
 
-def settled_clock() -> float:
-    """The time once the device has finished all that it was given."""
+class _HostEvent:
+    """Stands in for a CUDA event in toy runs."""
+
+    def record(self) -> None:
+        self.seconds = time.perf_counter()
+
+    def elapsed_time(self, end: "_HostEvent") -> float:
+        return (end.seconds - self.seconds) * 1e3
+
+
+def _event() -> Any:
+    return torch.cuda.Event(enable_timing=True) if DEVICE == "cuda" else _HostEvent()
+
+
+def synchronize() -> None:
     if DEVICE == "cuda":
         torch.cuda.synchronize()
-    return time.perf_counter()
 
 
-def seconds_of(run: Callable[[], Any], calls: int = 1) -> float:
-    start = settled_clock()
-    for _ in range(calls):
+@cache
+def _larger_than_l2() -> torch.Tensor:
+    size = torch.cuda.get_device_properties(DEVICE).L2_cache_size if DEVICE == "cuda" else 1
+    return torch.zeros(size, dtype=torch.float32, device=DEVICE)  # four times its bytes
+
+
+def flush_l2() -> None:
+    """By reading. Writing would leave dirty lines, and the next kernel would pay to write them back."""
+    _larger_than_l2().sum()
+
+
+def device_seconds(run: Callable[[], Any], calls: int) -> list[float]:
+    """The time of each of `calls`, from a cold L2."""
+    spans = [(_event(), _event()) for _ in range(calls)]
+    for start, end in spans:
+        flush_l2()
+        start.record()
         run()
-    return (settled_clock() - start) / calls
+        end.record()
+    synchronize()
+    return [start.elapsed_time(end) / 1e3 for start, end in spans]
 
 
-def calls_per_round(seconds_per_call: float) -> int:
-    """Enough back to back that waiting for the device at either end does not count."""
-    return max(1, min(int(ROUND_SECONDS / seconds_per_call), 500))
+def sample_seconds(run: Callable[[], Any], budget: float) -> list[float]:
+    """Times of about as many calls as fit in `budget` seconds, and of at least three."""
+    (first,) = device_seconds(run, 1)
+    return device_seconds(run, max(3, min(int(budget / first), 200)))
 
 
-def median_seconds(run: Callable[[], Any], rounds: int = 5) -> float:
-    calls = calls_per_round(seconds_of(run))
-    return statistics.median(seconds_of(run, calls) for _ in range(rounds))
+def median_seconds(run: Callable[[], Any], budget: float = 0.05) -> float:
+    return statistics.median(sample_seconds(run, budget))
 
 
-def host_seconds(run: Callable[[], Any], rounds: int) -> float:
+def host_seconds(run: Callable[[], Any], calls: int) -> float:
     """How long a call takes to return when the device's queue is empty."""
     times = []
-    for _ in range(rounds):
-        start = settled_clock()
+    for _ in range(calls):
+        synchronize()
+        start = time.perf_counter()
         run()
         times.append(time.perf_counter() - start)
     return statistics.median(times)
 
 
 def without_host_time(run: Callable[[], Any]) -> Callable[[], Any]:
-    """`run`, which must have run before, as a CUDA graph."""
-    return capture(run, torch.device(DEVICE)) if DEVICE == "cuda" else run
+    """`run` as a CUDA graph. It must have run before in the present state, or torch.compile would compile again."""
+    if DEVICE != "cuda":
+        return run
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph, capture_error_mode="thread_local"):
+        run()
+    return graph.replay
 
 
 @cache
@@ -61,6 +93,7 @@ def ceilings() -> dict[str, float]:
     a, b = (torch.randn(side, side, device=DEVICE, dtype=torch.bfloat16) for _ in range(2))
     source = a.repeat(4, 1)
     target = torch.empty_like(source)
+    a @ b  # the first product also starts cuBLAS
     return {
         "flops": 2 * side**3 / median_seconds(lambda: a @ b),
         "bytes": 2 * source.nbytes / median_seconds(lambda: target.copy_(source)),

@@ -1,9 +1,11 @@
-"""The registry of benchmark cases, in the parts that `make gpu-report` runs one at a time."""
+"""The registry of benchmark cases, in parts, the most valuable first."""
+
+from collections.abc import Callable, Iterable, Iterator
 
 from . import attention, layers, models
 from .case import OURS, Case, Problem
 
-PARTS = {
+_TOPICS = {
     "dense": attention.dense_cases,
     "masks": attention.mask_cases,
     "bias": attention.bias_cases,
@@ -11,8 +13,22 @@ PARTS = {
     "norm": layers.norm_cases,
     "products": layers.product_cases,
     "generation": models.generation_cases,
-    "encoder": models.encoder_cases,
     "training": models.training_cases,
+    "encoder": models.encoder_cases,
 }
 
-__all__ = ["OURS", "PARTS", "Case", "Problem"]
+
+def _headline_cases(toy: bool) -> Iterator[Case]:
+    return (case for topic in _TOPICS.values() for case in topic(toy) if case.headline)
+
+
+PARTS: dict[str, Callable[[bool], Iterator[Case]]] = {"headline": _headline_cases, **_TOPICS}
+
+
+def cases_of(parts: Iterable[str], toy: bool) -> list[Case]:
+    """Those that bear on a target come first."""
+    cases = {case.name: case for part in parts for case in PARTS[part](toy)}
+    return sorted(cases.values(), key=lambda case: case.target is None)
+
+
+__all__ = ["OURS", "PARTS", "Case", "Problem", "cases_of"]

@@ -1,5 +1,6 @@
 """Attention, through the op, the SDPA signature and the module."""
 
+import inspect
 from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
@@ -14,12 +15,30 @@ import tritonformer as tf
 from tritonformer import reference
 
 from ..timing import DEVICE
-from .case import DTYPE, OURS, Case, Peer, Problem, Run, compiled, error_from, peers_of, random, with_backward
+from .case import (
+    DTYPE,
+    OURS,
+    Case,
+    Peer,
+    Problem,
+    Run,
+    compiled,
+    error_from,
+    installed,
+    peers_of,
+    random,
+    with_backward,
+)
 
 SDPA_BACKENDS = {
     "SDPA cuDNN": SDPBackend.CUDNN_ATTENTION,
     "SDPA flash": SDPBackend.FLASH_ATTENTION,
     "SDPA efficient": SDPBackend.EFFICIENT_ATTENTION,
+}
+FLASH_MODULES = {
+    "FlashAttention-2": "flash_attn",
+    "FlashAttention-3": "flash_attn_interface",
+    "FlashAttention-4": "flash_attn.cute",
 }
 FIRST_HEAD = (slice(1), slice(1))
 Rule = Callable[[Tensor, Tensor], Tensor]  # query and key indices → visible
@@ -37,14 +56,15 @@ def _on_each_sdpa_backend(function: Callable[..., Any]) -> dict[str, Callable[..
     return {name: _forcing(backend, function) for name, backend in SDPA_BACKENDS.items()}
 
 
-def _qkv(length: int, size: int, toy: bool) -> list[Tensor]:
+def _qkv(length: int, size: int, toy: bool, group: int = 1, trained: bool = True) -> list[Tensor]:
     """16k tokens of width 2048, as FlashAttention's benchmarks have."""
-    return [random(*((1, 1) if toy else (max(16384 // length, 1), 2048 // size)), length, size) for _ in "qkv"]
+    batch, heads = (1, group) if toy else (max(16384 // length, 1), 2048 // size)
+    return [random(batch, count, length, size, trained=trained) for count in (heads, heads // group, heads // group)]
 
 
 def _flops(q: Tensor, visible_scores: float) -> float:
     """Two products forward and five backward."""
-    return 7 * 2 * q.shape[0] * q.shape[1] * q.shape[3] * visible_scores
+    return (7 if q.requires_grad else 2) * 2 * q.shape[0] * q.shape[1] * q.shape[3] * visible_scores
 
 
 def _error(inputs: list[Tensor], **options: Any) -> Callable[[Tensor], float]:
@@ -52,7 +72,7 @@ def _error(inputs: list[Tensor], **options: Any) -> Callable[[Tensor], float]:
 
 
 def _flex(inputs: list[Tensor], rule: Rule | None, rebuild_mask: bool = False) -> Run:
-    attend, length = compiled(flex_attention), inputs[0].shape[2]
+    attend, length = compiled(flex_attention, autotuned=True), inputs[0].shape[2]
     make_mask = compiled(create_block_mask) if rebuild_mask else create_block_mask
 
     def mask_mod(batch: Tensor, head: Tensor, query: Tensor, key: Tensor) -> Tensor:
@@ -63,27 +83,71 @@ def _flex(inputs: list[Tensor], rule: Rule | None, rebuild_mask: bool = False) -
         return rule and make_mask(mask_mod, None, None, length, length, device=DEVICE)
 
     built = build()
-    return with_backward(lambda: attend(*inputs, block_mask=build() if rebuild_mask else built), inputs)
+    attend = partial(attend, *inputs, enable_gqa=inputs[0].shape[1] != inputs[1].shape[1])
+    return with_backward(lambda: attend(block_mask=build() if rebuild_mask else built), inputs)
 
 
-def _flash_attn(inputs: list[Tensor], **options: Any) -> Run:
-    from flash_attn import flash_attn_func
+def _tokens_first(attend: Callable[..., Any], inputs: list[Tensor]) -> Run:
+    """Runs `attend` on [B, L, H, D], which these packages take. Laying the inputs out so is not timed."""
+    laid_out = [x.detach().transpose(1, 2).contiguous().requires_grad_(x.requires_grad) for x in inputs]
 
-    laid_out = [x.detach().transpose(1, 2).contiguous().requires_grad_() for x in inputs]
-    return with_backward(lambda: flash_attn_func(*laid_out, **options).transpose(1, 2), laid_out)
+    def forward() -> Tensor:
+        result = attend(*laid_out)
+        return (result[0] if isinstance(result, tuple) else result).transpose(1, 2)
+
+    return with_backward(forward, laid_out)
+
+
+def _flash_peers(inputs: list[Tensor], **options: Any) -> dict[str, Peer]:
+    def peer(module: str) -> Run:
+        if "dropout_p" in options and module != "flash_attn":
+            raise NotImplementedError("it has no dropout")
+        return _tokens_first(partial(installed(module, "flash_attn_func"), **options), inputs)
+
+    return {name: partial(peer, module) for name, module in FLASH_MODULES.items()}
+
+
+def _varlen_peers(inputs: list[Tensor], lengths: list[int], window: tuple[int, int] = (-1, -1)) -> dict[str, Peer]:
+    """Each row of the batch holds documents of `lengths`."""
+    offsets = torch.tensor([0, *lengths * len(inputs[0])], device=DEVICE).cumsum(0).int()
+
+    def peer(module: str, name: str) -> Run:
+        function = installed(module, name)
+        # Only the later releases of torch have this option, and they insist on it.
+        options = {"enable_gqa": True} if "enable_gqa" in inspect.signature(function).parameters else {}
+
+        def attend(*heads: Tensor) -> Tensor:
+            rows = (x.flatten(0, 1) for x in heads)
+            out = function(*rows, offsets, offsets, max(lengths), max(lengths), window_size=window, **options)
+            return out.view_as(heads[0])
+
+        return _tokens_first(attend, inputs)
+
+    return {
+        "torch's varlen": partial(peer, "torch.nn.attention.varlen", "varlen_attn"),
+        "FlashAttention-2 varlen": partial(peer, "flash_attn", "flash_attn_varlen_func"),
+    }
 
 
 def _dense(
-    length: int, size: int, causal: bool, toy: bool, ours: Callable[..., Any] | None = None, dropout_p: float = 0.0
+    length: int,
+    size: int,
+    causal: bool,
+    toy: bool,
+    ours: Callable[..., Any] | None = None,
+    dropout_p: float = 0.0,
+    group: int = 1,
+    trained: bool = True,
 ) -> Problem:
-    inputs = _qkv(length, size, toy)
-    options: dict[str, Any] = {"causal": causal, "dropout_p": dropout_p}
+    inputs = _qkv(length, size, toy, group, trained)
+    options: dict[str, Any] = {"causal": causal} | ({"dropout_p": dropout_p} if dropout_p else {})
+    sdpa = partial(F.scaled_dot_product_attention, is_causal=causal, dropout_p=dropout_p, enable_gqa=group > 1)
     functions: dict[str, Callable[..., Any]] = {
         OURS: ours or partial(tf.attention, **options),
         "naive": partial(reference.attention, **options),
-        **_on_each_sdpa_backend(partial(F.scaled_dot_product_attention, is_causal=causal, dropout_p=dropout_p)),
+        **_on_each_sdpa_backend(sdpa),
     }
-    peers = peers_of(functions, *inputs) | {"flash-attn": partial(_flash_attn, inputs, **options)}
+    peers = peers_of(functions, *inputs) | _flash_peers(inputs, **options)
     error = _error(inputs, causal=causal)
     if dropout_p:
         # Masks differ between peers, but not how far they move the result.
@@ -91,7 +155,7 @@ def _dense(
         return Problem(
             peers, lambda result: max(abs(error(result) / distance - 1) - 0.25, 0), _flops(inputs[0], length**2)
         )
-    if not ours:
+    if not ours and (toy or length == 4096):  # autotuning it at every length would take minutes more
         peers["FlexAttention"] = partial(_flex, inputs, torch.ge if causal else None)
     return Problem(peers, error, _flops(inputs[0], length**2 / (2 if causal else 1)))
 
@@ -120,10 +184,14 @@ def dense_cases(toy: bool) -> Iterator[Case]:
         for causal in (True,) if toy else (False, True):
             for length in (32, 64) if toy else (1024, 4096, 16384):
                 series = f"attention, {'causal' if causal else 'dense'}, head {size}"
-                yield Case(series, partial(_dense, length, size, causal, toy), "dense", length)
+                headline = length == 4096 and causal == (size == 128)
+                yield Case(series, partial(_dense, length, size, causal, toy), "dense", length, headline=headline)
     for length, size in () if toy else ((1000, 80), (4097, 96), (128, 64)):
         yield Case(f"attention, causal, head {size}, untuned", partial(_dense, length, size, True, toy), length=length)
     length = 32 if toy else 4096
+    causal_128 = partial(_dense, length, 128, True, toy)
+    yield Case("attention, causal, head 128, forward alone", partial(causal_128, trained=False), length=length)
+    yield Case("attention, causal, head 128, groups of 4", partial(causal_128, group=4), "dense", length)
     through_sdpa = partial(tf.scaled_dot_product_attention, is_causal=True)
     yield Case("SDPA signature, causal", partial(_dense, length, 64, True, toy, through_sdpa), "dense", length)
     yield Case("attention, dropout", partial(_dense, length, 64, False, toy, dropout_p=0.1), length=length)
@@ -135,10 +203,15 @@ def _masked(length: int, toy: bool, rule: Rule, how: str) -> Problem:
     mask = rule(positions[:, None], positions)
     given = torch.where(mask, 0.0, torch.finfo(DTYPE).min).to(DTYPE) if how == "finfo.min" else mask
     ours: Callable[..., Any] = partial(tf.scaled_dot_product_attention, attn_mask=given)
+    structured: dict[str, Peer] = {}  # those that take a window or documents, but no mask
     if how == "window":
-        ours = partial(tf.attention, window=(int(mask[-1].sum()) - 1, 0))
+        window = (int(mask[-1].sum()) - 1, 0)
+        ours = partial(tf.attention, window=window)
+        structured = _flash_peers(inputs, window_size=window) | _varlen_peers(inputs, [length], window)
     elif how == "segment_ids":
-        ours = partial(tf.attention, segment_ids=mask.int().argmax(1).int().expand(len(inputs[0]), -1))
+        documents = mask.int().argmax(1).int()
+        ours = partial(tf.attention, segment_ids=documents.expand(len(inputs[0]), -1))
+        structured = _varlen_peers(inputs, documents.unique(return_counts=True)[1].tolist())
     functions: dict[str, Callable[..., Any]] = {
         OURS: ours,
         "naive": partial(reference.attention, mask=mask),
@@ -148,7 +221,8 @@ def _masked(length: int, toy: bool, rule: Rule, how: str) -> Problem:
         "FlexAttention": partial(_flex, inputs, rule),
         "FlexAttention with its mask build": partial(_flex, inputs, rule, rebuild_mask=True),
     }
-    return Problem(peers_of(functions, *inputs) | flex, _error(inputs, mask=mask), _flops(inputs[0], mask.sum().item()))
+    peers = peers_of(functions, *inputs) | structured | flex
+    return Problem(peers, _error(inputs, mask=mask), _flops(inputs[0], mask.sum().item()))
 
 
 def mask_cases(toy: bool) -> Iterator[Case]:
@@ -157,7 +231,8 @@ def mask_cases(toy: bool) -> Iterator[Case]:
 
     for length in (32,) if toy else (4096, 1024, 8192):
         problem = partial(_masked, length, toy, documents_of(length // 4), "bool")
-        yield Case("SDPA signature, bool mask, 1/4 visible", problem, "mask" if toy or length == 4096 else None, length)
+        target = "mask" if toy or length == 4096 else None
+        yield Case("SDPA signature, bool mask, 1/4 visible", problem, target, length, headline=length == 4096)
     length = 32 if toy else 4096
     quarter, reach = documents_of(length // 4), length // 16
     yield Case(
@@ -180,7 +255,7 @@ def _relative_bias(length: int, toy: bool) -> Problem:
     spread = compiled(lambda table: table[:, entries])
 
     def flex() -> Run:
-        attend = compiled(flex_attention)
+        attend = compiled(flex_attention, autotuned=True)
 
         def score_mod(score: Tensor, batch: Tensor, head: Tensor, query: Tensor, key: Tensor) -> Tensor:
             return score + table[head, key - query + length - 1]
@@ -211,7 +286,8 @@ def _dense_bias(length: int, toy: bool) -> Problem:
 
 def bias_cases(toy: bool) -> Iterator[Case]:
     for length in (32,) if toy else (2048, 4096, 8192):
-        yield Case("attention, learned relative bias", partial(_relative_bias, length, toy), "relative bias", length)
+        problem = partial(_relative_bias, length, toy)
+        yield Case("attention, learned relative bias", problem, "relative bias", length, headline=length == 4096)
     length = 32 if toy else 2048
     yield Case("SDPA signature, learned dense bias", partial(_dense_bias, length, toy), length=length)
 
@@ -227,8 +303,9 @@ def _inference(batch: int, n_queries: int, n_keys: int, kv_heads: int, group: in
         **_on_each_sdpa_backend(sdpa),
     }
     if n_queries == 1:
-        functions["FlexAttention"] = partial(compiled(flex_attention), enable_gqa=True)
-    return Problem(peers_of(functions, q, k, v), _error([q, k, v]), bytes_moved=k.nbytes + v.nbytes)
+        functions["FlexAttention"] = partial(compiled(flex_attention, autotuned=True), enable_gqa=True)
+    peers = peers_of(functions, q, k, v) | _flash_peers([q, k, v])
+    return Problem(peers, _error([q, k, v]), bytes_moved=k.nbytes + v.nbytes)
 
 
 def decode_cases(toy: bool) -> Iterator[Case]:
@@ -240,6 +317,7 @@ def decode_cases(toy: bool) -> Iterator[Case]:
             "decode" if toy or length == 32768 else None,
             length,
             graphed=True,
+            headline=(batch, length) == (8, 32768),
         )
     for name, ours in (("attention", tf.attention), ("SDPA signature", tf.scaled_dot_product_attention)):
         yield Case(f"small call, {name}", partial(_inference, 1, 64, 64, 2, 1, ours), "host")

@@ -1,5 +1,6 @@
 """What a benchmark case is, and the helpers that cases share."""
 
+import importlib
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cache
@@ -8,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..targets import OURS as OURS
+from ..records import OURS as OURS
 from ..timing import DEVICE
 
 DTYPE = torch.bfloat16
@@ -33,9 +34,10 @@ class Problem:
 @dataclass(frozen=True)
 class Case:
     """Attributes:
-    target: the key in report.TARGETS that this case bears on, if any.
+    target: the key in targets.TARGETS that this case bears on, if any.
     series, length: cases of one series are plotted together against their length.
     graphed: time a CUDA graph of the call, where the device would otherwise wait for the host.
+    headline: it runs in the first part of `make gpu-report`.
     """
 
     series: str
@@ -43,18 +45,37 @@ class Case:
     target: str | None = None
     length: int | None = None
     graphed: bool = False
+    headline: bool = False
 
     @property
     def name(self) -> str:
         return self.series if self.length is None else f"{self.series}, length {self.length}"
 
 
+class NotInstalled(Exception):
+    pass
+
+
+def installed(module: str, name: str) -> Any:
+    """A function of a package that may be absent, or too old to have it. One that fails to import is a crash."""
+    try:
+        function = getattr(importlib.import_module(module), name, None)
+    except ModuleNotFoundError as error:
+        if not f"{module}.".startswith(f"{error.name}."):
+            raise
+        function = None
+    if function is None:
+        raise NotInstalled(f"there is no {module}.{name}")
+    return function
+
+
 def random(*shape: int, scale: float = 1.0, trained: bool = True) -> Tensor:
     return (torch.randn(shape, device=DEVICE, dtype=DTYPE) * scale).requires_grad_(trained)
 
 
-def compiled(function: Any, **options: Any) -> Any:
+def compiled(function: Any, autotuned: bool = False) -> Any:
     """Toy runs on the CPU trace it, but generate no code."""
+    options: dict[str, Any] = {"mode": "max-autotune-no-cudagraphs"} if autotuned else {}
     return torch.compile(function, dynamic=False, **(options if DEVICE == "cuda" else {"backend": "aot_eager"}))
 
 

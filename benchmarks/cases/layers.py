@@ -12,13 +12,11 @@ import tritonformer as tf
 from tritonformer import reference
 
 from ..timing import DEVICE
-from .case import DTYPE, OURS, Case, Problem, compiled, error_from, peers_of, random, with_backward
+from .case import DTYPE, OURS, Case, Problem, compiled, error_from, installed, peers_of, random, with_backward
 
 
 def _liger(name: str) -> Any:
-    from liger_kernel.transformers import functional
-
-    return getattr(functional, f"liger_{name}")
+    return installed("liger_kernel.transformers.functional", f"liger_{name}")
 
 
 def _error(twin: Callable[..., Any], *inputs: Tensor) -> Callable[[Tensor], float]:
@@ -71,9 +69,8 @@ def norm_cases(toy: bool) -> Iterator[Case]:
     rows = 8 if toy else 16384
     for name, centred in (("layer_norm", True), ("rms_norm", False)):
         for width in (48,) if toy else (768, 1600, 4096, 8192):
-            yield Case(
-                f"residual + {name}, width {width}", partial(_residual_norm, rows, width, centred), "norm", graphed=True
-            )
+            problem, headline = partial(_residual_norm, rows, width, centred), not centred and width in (48, 4096)
+            yield Case(f"residual + {name}, width {width}", problem, "norm", graphed=True, headline=headline)
     yield Case("LayerNorm module", partial(_norm_module, rows, 48 if toy else 1024, trained=True))
     yield Case("small call, LayerNorm", partial(_norm_module, 8, 768, trained=False), "host")
 
@@ -89,6 +86,8 @@ def _feed_forward(rows: int, width: int, gated: bool, trained: bool = True) -> P
 
     eager = bound(reference.feed_forward)
     functions = {OURS: bound(tf.feed_forward), "eager": eager, "torch.compile": compiled(eager)}
+    if trained and width <= 768:  # where a product with a fused epilogue may beat cuBLAS
+        functions["torch.compile, autotuned"] = compiled(eager, autotuned=True)
     if gated:
         functions["Liger"] = lambda x, up, down, gate: F.linear(
             _liger("swiglu")(F.linear(x, gate), F.linear(x, up)), down
@@ -104,12 +103,16 @@ def _loss(tokens: int, width: int, n_classes: int) -> Problem:
     def eager(hidden: Tensor, weight: Tensor) -> Tensor:
         return F.cross_entropy(F.linear(hidden, weight), target)
 
+    def chunked(hidden: Tensor, weight: Tensor) -> Tensor:
+        options = installed("torch.nn", "LinearCrossEntropyOptions")()  # without them it holds all the logits
+        return F.linear_cross_entropy(hidden, weight, target, options=options)
+
     functions: dict[str, Callable[..., Any]] = {
         OURS: partial(tf.linear_cross_entropy, target=target),
         "naive": partial(reference.linear_cross_entropy, target=target),
         "eager": eager,
         "torch.compile": compiled(eager),
-        "torch's linear_cross_entropy": lambda hidden, weight: F.linear_cross_entropy(hidden, weight, target),
+        "torch's linear_cross_entropy": chunked,
         "Liger": lambda hidden, weight: _liger("fused_linear_cross_entropy")(hidden, weight, target),
     }
     return Problem(peers_of(functions, *inputs), _error(eager, *inputs), 3 * 2 * tokens * width * n_classes)
@@ -125,6 +128,7 @@ def product_cases(toy: bool) -> Iterator[Case]:
             f"feed_forward, {'SwiGLU' if gated else 'GELU'}, width {width}",
             partial(_feed_forward, rows, width, gated),
             target,
+            headline=width == 768 and not gated,
         )
     yield Case("small call, feed_forward", partial(_feed_forward, 1, 48 if toy else 768, False, trained=False), "host")
     for tokens, width, n_classes in (

@@ -87,6 +87,7 @@ def generation_cases(toy: bool) -> Iterator[Case]:
             f"generate, {name}, batch {batch}",
             partial(_generation, name, batch, toy),
             "generation" if batch == 1 else None,
+            headline=(name, batch) == ("GPT-2", 1) and not toy,
         )
 
 

@@ -4,8 +4,8 @@ import sys
 
 import pytest
 
-from benchmarks import records, report
-from benchmarks.cases import OURS, PARTS
+from benchmarks import gpu_report, records, report
+from benchmarks.cases import OURS, PARTS, cases_of
 from benchmarks.markdown import PAGE
 from benchmarks.targets import TARGETS
 from benchmarks.tune import candidates
@@ -45,8 +45,35 @@ def test_the_report_puts_losses_first_and_shows_refusals():
     assert "1.25× to 2.00×" in summary[0] and "not measured" in summary[1]
 
 
+def test_a_crashed_peer_marks_every_ratio_that_it_might_have_changed():
+    results = [record("a", OURS, 0.002), record("a", "SDPA flash", 0.004), record("a", "SDPA cuDNN", status="crashed")]
+    assert "2.00× (some crashed)" in report.cases_table(results).splitlines()[2]
+    assert "2.00× (some crashed)" in report.targets_table(results).splitlines()[4]
+
+
+def test_the_gpu_report_starts_with_values_graphs_and_headlines_and_keeps_to_its_limits(tmp_path):
+    first, *_ = gpu_report.plan([], tmp_path, toy=False)
+    assert [step.module[0] for step in first] == ["tritonformer", "pytest", "benchmarks.suite", "benchmarks.suite"]
+    headlines = {case.target for case in cases_of(["headline"], False)}
+    assert headlines == {"dense", "mask", "relative bias", "norm", "feed-forward 768", "decode", "generation"}
+    assert gpu_report.SECONDS_PER_PART + 20 < 8 * 60 and gpu_report.SECONDS_IN_ALL + 20 < 25 * 60
+
+
+@pytest.mark.parametrize(
+    ("module", "seconds", "outcome"),
+    [
+        (["this"], 60, "passed"),
+        (["no_such_module"], 60, "FAILED"),
+        (["timeit", "-n1", "import time; time.sleep(99)"], 0.5, "cut short"),
+        (["this"], 0, "not reached"),
+    ],
+)
+def test_only_a_step_that_ends_well_has_passed(tmp_path, module, seconds, outcome):
+    assert gpu_report.run(gpu_report.Step("step", module, seconds), tmp_path / "log", float("inf")) == outcome
+
+
 def test_every_target_has_cases_and_every_case_its_own_name():
-    cases = [case for part in PARTS.values() for case in part(False)]
+    cases = [case for name, part in PARTS.items() if name != "headline" for case in part(False)]
     assert {case.target for case in cases} - {None} == {target.key for target in TARGETS}
     assert len({case.name for case in cases}) == len(cases)
 
@@ -64,19 +91,24 @@ def test_the_tuner_tries_near_shapes_first():
 
 @pytest.mark.slow
 def test_the_suite_and_the_report_at_toy_sizes(tmp_path):
-    run("gpu_report", "test-attention", *PARTS, "--toy", "--results", tmp_path)
+    run("gpu_report", "--toy", "--results", tmp_path)
+    assert sorted(path.suffix for path in tmp_path.iterdir()) == [".jsonl", ".log", ".md"]
     (file,) = tmp_path.glob("*.jsonl")
     results = records.read(file)
-    assert {row["case"] for row in results if row["peer"] == OURS and row["status"] == "ok"} == {
-        case.name for part in PARTS.values() for case in part(True)
-    }
-    assert not [row for row in results if row["status"] == "wrong"]
-    # Only these may refuse a CPU; any other failure is a fault in the case.
-    needs_gpu = ("SDPA", "Flex", "Liger", "flash-attn", "torch's linear_cross_entropy")
-    assert not [row for row in results if row["status"] != "ok" and not row["peer"].startswith(needs_gpu)]
+    timed = {(row["case"], row["peer"]) for row in results if row["status"] == "ok"}
+    assert {case for case, peer in timed if peer == OURS} == {case.name for case in cases_of(PARTS, True)}
+    assert {"FlexAttention", "SDPA flash"} <= {peer for _, peer in timed}
+    # What a CPU cannot run, or this environment lacks. Anything else is a fault in the case.
+    excuses = (
+        "No available kernel",
+        "No viable backend",
+        "backward on CPU",
+        "'CPU' backend",
+        "no dropout",
+        "there is no",
+    )
+    assert not [row for row in results if row["status"] != "ok" and not any(each in row["reason"] for each in excuses)]
 
-    run("gpu_report", "norm", "--toy", "--results", tmp_path)
-    assert records.read(file) == results  # nothing is measured twice
     page = tmp_path / "page.md"
     page.write_text("<!-- timings -->\n<!-- end of timings -->\n")
     run("report", file, "--write", "--page", page)
