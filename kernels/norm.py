@@ -36,7 +36,7 @@ def norm_forward(
     eps: tl.tensor,
     CENTRED: tl.constexpr, ROWS: tl.constexpr, WIDTH: tl.constexpr, BLOCK: tl.constexpr,
 ) -> None:
-    """`stats` is float32 [rows, 2]: the inverse deviation and, if CENTRED, the mean."""
+    """`stats` is float32 [rows, 1 + CENTRED]: the inverse deviation and, if CENTRED, the mean."""
     row = tl.program_id(0).to(tl.int64) * ROWS
     rows = row + tl.arange(0, ROWS)[:, None]
     values = _load_rows(x, x_strides, row, n_rows, ROWS, WIDTH, BLOCK)
@@ -50,10 +50,10 @@ def norm_forward(
         mean = tl.sum(values, 1, keep_dims=True) / WIDTH
         values = _centre(values, mean, WIDTH)
         if stats is not None:
-            tl.store(stats + 2 * rows + 1, mean, rows < n_rows)
+            tl.store(stats + rows * 2 + 1, mean, rows < n_rows)
     inverse = tl.rsqrt(tl.sum(values * values, 1, keep_dims=True) / WIDTH + eps)
     if stats is not None:
-        tl.store(stats + 2 * rows, inverse, rows < n_rows)
+        tl.store(stats + rows * (1 + CENTRED), inverse, rows < n_rows)
 
     values *= inverse
     if weight is not None:
@@ -83,9 +83,9 @@ def norm_backward(
         rows = row + tl.arange(0, ROWS)[:, None]
         values = _load_rows(x, x_strides, row, n_rows, ROWS, WIDTH, BLOCK)
         d_rows = _load_rows(d_out, d_out_strides, row, n_rows, ROWS, WIDTH, BLOCK)
-        inverse = tl.load(stats + 2 * rows, rows < n_rows, other=0.0)
+        inverse = tl.load(stats + rows * (1 + CENTRED), rows < n_rows, other=0.0)
         if CENTRED:
-            values = _centre(values, tl.load(stats + 2 * rows + 1, rows < n_rows, other=0.0), WIDTH)
+            values = _centre(values, tl.load(stats + rows * 2 + 1, rows < n_rows, other=0.0), WIDTH)
         normed = values * inverse
         d_weight += d_rows * normed
         d_bias += d_rows

@@ -117,12 +117,11 @@ def narrow(values: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
 @triton.jit
 def dot(a: tl.tensor, b: tl.tensor, total: tl.tensor, PRECISION: tl.constexpr) -> tl.tensor:
     """total + a @ b in float32; `total` may be None."""
-    if INTERPRETING and a.dtype.is_fp32():
+    if INTERPRETING:
         # On a GPU, q·kᵀ and k·qᵀ agree to the bit, which the passes rely on. In NumPy's float32 they do not.
-        product = tl.dot(a.to(tl.float64), b.to(tl.float64), out_dtype=tl.float64).to(tl.float32)
+        left, right = a.to(tl.float32).to(tl.float64), b.to(tl.float32).to(tl.float64)
+        product = tl.dot(left, right, out_dtype=tl.float64).to(tl.float32)
         return product if total is None else total + product
-    elif INTERPRETING:  # it cannot multiply bfloat16
-        return tl.dot(a.to(tl.float32), b.to(tl.float32), total, input_precision=PRECISION)
     else:
         return tl.dot(a, b, total, input_precision=PRECISION)
 

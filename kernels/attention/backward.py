@@ -3,20 +3,18 @@
 Every gradient element is summed by one program in a fixed order, so results repeat bit for bit.
 """
 
-from typing import Any
-
 import torch
 import triton
 import triton.language as tl
 
 from ..tiles import INF, Matrix, awaited, dot, load_tile, narrow, store_tile, tile_source
 from .bias_gradient import Inputs, dense_bias_gradient, relative_bias_gradient
+from .call import AttentionCall
 from .cells import Cells, sort_cells
 from .masking import key_band, query_band
 from .plan import KEYS, QUERIES, line_of_program, lines_of, locate, make_plan, needs_plan
 from .row_terms import load_deltas, load_row_stats, new_terms, store_terms
 from .rules import (
-    Options,
     Rules,
     Scope,
     attention_tiles,
@@ -51,12 +49,12 @@ def attention_dq(
 
     d_rows = load_tile(Matrix(d_out, d_out_strides, batch, head, n_queries, V_DIM), query, 0, BLOCK_Q, BLOCK_V)
     rows = load_tile(Matrix(out, out_strides, batch, head, n_queries, V_DIM), query, 0, BLOCK_Q, BLOCK_V)
-    row_max, log_sum = load_stats(rules, scope, stats, queries)
+    row_max, inverse_sum = load_stats(scope, stats, queries)
     delta = tl.sum(rows.to(tl.float32) * d_rows.to(tl.float32), 1)
     if d_lse is not None:
         # The log-sum-exp's slope is the weights. At −inf its incoming gradient may well be NaN.
         delta -= tl.load(d_lse + head_index(scope) * n_queries + queries, row_max < INF, other=0.0)
-    store_terms(terms, scope, query, row_max, log_sum, delta)
+    store_terms(terms, scope, query, row_max, inverse_sum, delta)
 
     if dq is not None:
         q_rows = load_tile(Matrix(q, q_strides, batch, head, n_queries, DIM), query, 0, BLOCK_Q, BLOCK_D)
@@ -77,7 +75,7 @@ def attention_dq(
                     products = dot(q_rows, tl.trans(keys), None, PRECISION)  # [BLOCK_Q, BLOCK_K]
                     d_kept = dot(d_rows, tl.trans(values), None, PRECISION)
                     scores, cap_slope = scores_of(rules, scope, tile, products, PHASE != FULL)
-                    weights = weights_of(rules, scores, row_max[:, None], log_sum[:, None])
+                    weights = weights_of(rules, scores, row_max[:, None], inverse_sum[:, None])
                     keep = survivors(rules, scope, tile, BLOCK_Q, BLOCK_K)
                     d_scores = score_gradient(rules, weights, d_kept, keep, delta[:, None]) * cap_slope
                     total = dot(narrow(d_scores, keys.dtype), keys, total, PRECISION)
@@ -121,11 +119,11 @@ def attention_dkdv(
                 d_out_head = Matrix(d_out, d_out_strides, batch, head, n_queries, V_DIM)
                 q_rows = load_tile(q_head, query, 0, BLOCK_Q, BLOCK_D, PHASE != FULL)
                 d_rows = load_tile(d_out_head, query, 0, BLOCK_Q, BLOCK_V, PHASE != FULL)
-                row_max, log_sum = load_row_stats(rules, terms, scope, queries)
 
                 products = dot(keys, tl.trans(q_rows), None, PRECISION)  # [BLOCK_K, BLOCK_Q]
                 scores, cap_slope = scores_of(rules, scope, tile, products, PHASE != FULL)
-                weights = weights_of(rules, scores, row_max[None, :], log_sum[None, :])
+                row_max, inverse_sum = load_row_stats(terms, scope, queries)  # any sooner, and they spill
+                weights = weights_of(rules, scores, row_max[None, :], inverse_sum[None, :])
                 keep = survivors(rules, scope, tile, BLOCK_Q, BLOCK_K)
                 if dv is not None:
                     kept_weights = narrow(drop(rules, weights, keep), d_rows.dtype)
@@ -153,20 +151,19 @@ def _with_strides(tensor: torch.Tensor | None) -> tuple[torch.Tensor | None, tup
 def backward(
     dq: torch.Tensor | None, dk: torch.Tensor | None, dv: torch.Tensor | None, d_bias: torch.Tensor | None,
     d_relative_bias: torch.Tensor | None, d_out: torch.Tensor, d_lse: torch.Tensor | None, out: torch.Tensor,
-    stats: torch.Tensor, q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, *options: Any,
+    stats: torch.Tensor, call: AttentionCall,
 ) -> None:
-    """Fill whichever of the five gradients are not None. A `dq` with more heads than `q` holds all three."""
+    """Fill whichever of the five gradients are not None."""
+    q, k, v = call.q, call.k, call.v
     n_batch, n_heads, n_queries, _ = q.shape
     _, n_kv_heads, n_slots, _ = k.shape
-    if dq is not None and dq.shape[1] > n_heads:
-        dq, dk, dv = dq.split((n_heads, n_kv_heads, n_kv_heads), dim=1)
     if n_batch * n_heads * n_queries * n_slots == 0:
         for gradient in (dq, dk, dv, d_bias, d_relative_bias):
             if gradient is not None:
                 gradient.zero_()
         return
 
-    rules = rules_of(Options(*options), q.dtype, n_slots)
+    rules = rules_of(call)
     sizes = (n_heads, n_heads // n_kv_heads, n_queries, n_slots)
     long = is_long(q, k)
     planned = long and needs_plan(rules)

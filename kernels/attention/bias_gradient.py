@@ -88,8 +88,8 @@ def attention_bias_gradient(
                 d_kept = dot(d_rows, tl.trans(load_tile(v_head, key, 0, BLOCK_K, BLOCK_V)), None, PRECISION)
 
                 scores, _ = scores_of(rules, scope, tile, products, PHASE != FULL)
-                row_max, log_sum = load_row_stats(rules, terms, scope, queries)
-                weights = weights_of(rules, scores, row_max[:, None], log_sum[:, None])
+                row_max, inverse_sum = load_row_stats(terms, scope, queries)
+                weights = weights_of(rules, scores, row_max[:, None], inverse_sum[:, None])
                 keep = survivors(rules, scope, tile, BLOCK_Q, BLOCK_K)
                 total += score_gradient(rules, weights, d_kept, keep, load_deltas(terms, scope, queries)[:, None])
 

@@ -1,18 +1,17 @@
 """Attention forward: a program for each tile of queries."""
 
-from typing import Any
-
 import torch
 import triton
 import triton.language as tl
 
 from ..tiles import Matrix, load_tile, store_tile, tile_source
+from .call import AttentionCall
 from .cells import sort_cells
 from .decode import can_decode, decode
 from .key_loop import attend
 from .masking import key_band
 from .plan import KEYS, line_of_program, lines_of, make_plan, needs_plan
-from .rules import Options, Rules, Scope, attention_tiles, head_blocks, is_long, keys_in_use, launch_constants, rules_of
+from .rules import Rules, Scope, attention_tiles, head_blocks, is_long, keys_in_use, launch_constants, rules_of
 from .softmax import finish_softmax
 from .walk import Plan, Walk
 
@@ -43,14 +42,12 @@ def attention_forward(
     store_tile(Matrix(out, out_strides, batch, head, n_queries, V_DIM), query, 0, rows)
 
 
-def forward(
-    out: torch.Tensor, stats: torch.Tensor | None, lse: torch.Tensor | None, q: torch.Tensor, k: torch.Tensor,
-    v: torch.Tensor, *options: Any,
-) -> None:
+def forward(out: torch.Tensor, stats: torch.Tensor | None, lse: torch.Tensor | None, call: AttentionCall) -> None:
+    q, k, v = call.q, call.k, call.v
     n_batch, n_heads, n_queries, _ = q.shape
     if n_batch * n_heads * n_queries == 0:
         return
-    rules = rules_of(Options(*options), q.dtype, k.shape[2])
+    rules = rules_of(call)
     if can_decode(q, rules):
         decode(out, stats, lse, q, k, v, rules)
         return

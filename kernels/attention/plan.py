@@ -118,7 +118,7 @@ def _tile_states(
         states = tl.minimum(states, load_overlay(bias_cells, scope, query // CELL, key // CELL))
         if stats is not None:
             # After the forward pass, each row's maximum tells whether its faint tiles carried any weight.
-            row_max, _ = load_stats(rules, scope, stats, query + tl.arange(0, BLOCK_Q)[None, :])
+            row_max, _ = load_stats(scope, stats, query + tl.arange(0, BLOCK_Q)[None, :])
             needed = is_faint(rules, tl.min(row_max, 1, keep_dims=True))
             states = tl.where(states == DIMMED, tl.where(needed, MIXED, HIDDEN), states)
     return states

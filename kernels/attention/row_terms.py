@@ -10,7 +10,7 @@ import triton.language as tl
 
 from ..configs import ceil_div
 from ..tiles import INF
-from .rules import Rules, Scope, head_index
+from .rules import Scope, head_index
 
 PADDING = tl.constexpr(128)
 
@@ -29,13 +29,13 @@ def _planes(terms: tl.tensor, scope: Scope, queries: tl.tensor) -> tl.tuple:
 
 @triton.jit
 def store_terms(
-    terms: tl.tensor, scope: Scope, query: tl.tensor, row_max: tl.tensor, log_sum: tl.tensor, delta: tl.tensor
+    terms: tl.tensor, scope: Scope, query: tl.tensor, row_max: tl.tensor, inverse_sum: tl.tensor, delta: tl.tensor
 ) -> None:
     """Store a tile of queries. The last tile also fills whatever padding lies beyond it."""
     ROWS: tl.constexpr = delta.shape[0]
     planes = _planes(terms, scope, query + tl.arange(0, ROWS))
     tl.store(planes[0], row_max)
-    tl.store(planes[1], log_sum)
+    tl.store(planes[1], inverse_sum)
     tl.store(planes[2], delta)
     if ROWS < PADDING and query + ROWS >= scope.n_queries:
         rows = query // PADDING * PADDING + tl.arange(0, PADDING)
@@ -47,13 +47,9 @@ def store_terms(
 
 
 @triton.jit
-def load_row_stats(rules: Rules, terms: tl.tensor, scope: Scope, queries: tl.tensor) -> tl.tuple:
+def load_row_stats(terms: tl.tensor, scope: Scope, queries: tl.tensor) -> tl.tuple:
     planes = _planes(terms, scope, queries)
-    row_max = tl.load(planes[0])
-    if rules.folds_scale:
-        return row_max, tl.zeros_like(row_max)
-    else:
-        return row_max, tl.load(planes[1])
+    return tl.load(planes[0]), tl.load(planes[1])
 
 
 @triton.jit

@@ -1,4 +1,4 @@
-"""The options of one attention call, as the host holds them and as the kernels read them.
+"""The options of one attention call, as the kernels read them.
 
 An option that is off is None, which Triton treats as a compile-time constant: it leaves no code behind.
 Triton 3.6 cannot compare a tuple that holds a None with None, so the optional tuples hold none.
@@ -14,28 +14,12 @@ import triton.language as tl
 from .. import configs
 from ..dropout import Dropout, dropout_of
 from ..tiles import wide
+from .call import AttentionCall
 
 # Up to this many scores a head, planning a walk and encoding TMA descriptors take longer than they save.
 SHORT_CALL = 256 * 256
 
 FLAGS = (tl.constexpr(False), tl.constexpr(True))  # a bare bool in a tuple would be a run-time value
-
-
-class Options(NamedTuple):
-    """`mask` and `bias` are 4-D. Key j is in the band if p − left ≤ j ≤ p + right; either may be negative."""
-
-    mask: torch.Tensor | None
-    bias: torch.Tensor | None
-    relative_bias: torch.Tensor | None
-    query_ids: torch.Tensor | None
-    key_ids: torch.Tensor | None
-    cache_lengths: torch.Tensor | None
-    seed: torch.Tensor | None
-    left: int | None
-    right: int | None
-    scale: float
-    softcap: float | None
-    dropout_p: float
 
 
 class Overlay(NamedTuple):
@@ -98,19 +82,19 @@ def _table_of(tensor: torch.Tensor | None) -> Any:
     return None if tensor is None else Table(tensor, *tensor.stride())
 
 
-def rules_of(options: Options, dtype: torch.dtype, n_slots: int) -> Rules:
-    faint_level = None
-    if options.bias is not None:
-        faint_level = max(torch.finfo(options.bias.dtype).min, -9e8)  # −1e9 counts, even rounded to bfloat16
+def rules_of(call: AttentionCall) -> Rules:
+    n_slots, faint_level = call.k.shape[2], None
+    if call.bias is not None:
+        faint_level = max(torch.finfo(call.bias.dtype).min, -9e8)  # −1e9 counts, even rounded to bfloat16
     # Folding saves an instruction a score, but rounds the row maximum: too coarse for float32.
-    plain = options.bias is None and options.relative_bias is None and options.softcap is None
-    folds = plain and options.scale > 0 and dtype is not torch.float32
+    plain = call.bias is None and call.relative_bias is None and call.softcap is None
+    folds = plain and call.scale > 0 and call.q.dtype is not torch.float32
     return Rules(
-        options.scale, options.softcap, options.left, options.right,
-        None if options.cache_lengths is None else options.cache_lengths.contiguous(),
-        overlay_of(options.mask, n_slots), overlay_of(options.bias, n_slots), faint_level,
-        _table_of(options.relative_bias), _table_of(options.query_ids), _table_of(options.key_ids),
-        dropout_of(options.seed, options.dropout_p), FLAGS[folds],
+        call.scale, call.softcap, call.left, call.right,
+        None if call.cache_lengths is None else call.cache_lengths.contiguous(),
+        overlay_of(call.mask, n_slots), overlay_of(call.bias, n_slots), faint_level,
+        _table_of(call.relative_bias), _table_of(call.query_ids), _table_of(call.key_ids),
+        dropout_of(call.seed, call.dropout_p), FLAGS[folds],
     )
 
 

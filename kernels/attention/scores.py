@@ -48,7 +48,7 @@ def _relative_bias(rules: Rules, scope: Scope, tile: Tile) -> tl.tensor:
 def scores_of(rules: Rules, scope: Scope, tile: Tile, products: tl.tensor, MASKED: tl.constexpr) -> tl.tuple:
     """Scale, soft-cap, add biases, hide. Returns the scores and the slope of the soft-cap.
 
-    An unMASKED tile is wholly visible and its dense bias is zero. A folded scale is left to `exponent`.
+    An unMASKED tile is wholly visible and its dense bias is zero. A folded scale is left to `log2_weights`.
     """
     scores, cap_slope = products, 1.0
     if rules.softcap is not None:
@@ -81,6 +81,14 @@ def exponent(rules: Rules, level: tl.tensor, row_max: tl.tensor) -> tl.tensor:
         return (level - row_max) * LOG2E
     else:
         return level - row_max
+
+
+@triton.jit
+def log2_weights(rules: Rules, scores: tl.tensor, row_max: tl.tensor) -> tl.tensor:
+    if not rules.folds_scale:
+        return exponent(rules, scores, row_max)
+    else:
+        return tl.fma(scores, rules.scale * LOG2E, -row_max)  # spelt out, so that every pass rounds alike
 
 
 @triton.jit

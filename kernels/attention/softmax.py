@@ -1,8 +1,8 @@
 """The online softmax, and the two numbers a row from which the backward pass rebuilds its weights.
 
-`stats` is float32 [B, H, 2, L]: a row's maximum, and log2 of its sum. One log-sum-exp would not do, since
-next to a maximum of finfo.min the sum rounds away. With a folded scale there is no such bias, and the first
-plane holds the two added up. A row that sees nothing has a maximum of +inf, which makes every weight zero.
+`stats` is float32 [B, H, 2, L]: a row's maximum, and the inverse of its sum. One log-sum-exp would not do, since
+next to a large maximum the sum rounds away. A row that sees nothing has a maximum of +inf, which makes every
+weight zero.
 """
 
 from typing import NamedTuple
@@ -12,7 +12,10 @@ import triton.language as tl
 
 from ..tiles import INF, LN2
 from .rules import Rules, Scope, head_index
-from .scores import boosted, exponent, level_of
+from .scores import boosted, exponent, level_of, log2_weights
+
+# A folded scale leaves the largest weight at 2 to the power of the maximum's rounding error, which float16 must hold.
+LARGEST_FOLDED_LEVEL = tl.constexpr(2.0**28)
 
 
 class Running(NamedTuple):
@@ -37,7 +40,7 @@ def absorb(rules: Rules, running: Running, scores: tl.tensor) -> tl.tuple:
     """Take in a tile of scores. Returns its weights, and the state to whose total the caller adds weights·V."""
     row_max = tl.maximum(running.row_max, level_of(rules, tl.max(scores, 1)))
     shift = finite_max(row_max)
-    weights = tl.exp2(exponent(rules, level_of(rules, scores), shift[:, None]))
+    weights = tl.exp2(log2_weights(rules, scores, shift[:, None]))
     decay = tl.exp2(exponent(rules, running.row_max, shift))
     return weights, Running(row_max, running.row_sum * decay + tl.sum(weights, 1), running.total * decay[:, None])
 
@@ -53,33 +56,29 @@ def finish_softmax(
 ) -> tl.tensor:
     """Store whichever of `stats` and `lse` is wanted, and return the output rows."""
     inside = queries < scope.n_queries
-    empty = running.row_sum == 0
-    row_sum = tl.where(empty, 1.0, running.row_sum)
-    log_sum = tl.log2(row_sum)
-    row_max = running.row_max
-    if rules.folds_scale:
-        row_max += log_sum
+    row_max, row_sum = running.row_max, running.row_sum
+    if rules.folds_scale:  # past that level, NaN rather than a wrong number
+        row_sum = tl.where((tl.abs(row_max) < LARGEST_FOLDED_LEVEL) | (row_max == -INF), row_sum, float("nan"))
+    empty = row_sum == 0
+    row_sum = tl.where(empty, 1.0, row_sum)
+    inverse_sum = 1 / row_sum
     if stats is not None:
         tl.store(_stats_of(stats, scope, queries, 0), tl.where(empty, INF, row_max), inside)
-        if not rules.folds_scale:
-            tl.store(_stats_of(stats, scope, queries, 1), log_sum, inside)
+        tl.store(_stats_of(stats, scope, queries, 1), inverse_sum, inside)
     if lse is not None:
-        natural = row_max + log_sum * LN2 if not rules.folds_scale else row_max * LN2
+        natural = (row_max * LN2 if rules.folds_scale else row_max) + tl.log2(row_sum) * LN2
         tl.store(lse + head_index(scope) * scope.n_queries + queries, natural, inside)
-    return running.total * boosted(rules, 1 / row_sum)[:, None]
+    return running.total * boosted(rules, inverse_sum)[:, None]
 
 
 @triton.jit
-def load_stats(rules: Rules, scope: Scope, stats: tl.tensor, queries: tl.tensor) -> tl.tuple:
+def load_stats(scope: Scope, stats: tl.tensor, queries: tl.tensor) -> tl.tuple:
     """Queries past the end read as rows that see nothing."""
     inside = queries < scope.n_queries
     row_max = tl.load(_stats_of(stats, scope, queries, 0), inside, other=INF)
-    if rules.folds_scale:
-        return row_max, tl.zeros_like(row_max)
-    else:
-        return row_max, tl.load(_stats_of(stats, scope, queries, 1), inside, other=0.0)
+    return row_max, tl.load(_stats_of(stats, scope, queries, 1), inside, other=0.0)
 
 
 @triton.jit
-def weights_of(rules: Rules, scores: tl.tensor, row_max: tl.tensor, log_sum: tl.tensor) -> tl.tensor:
-    return tl.exp2(exponent(rules, level_of(rules, scores), row_max) - log_sum)
+def weights_of(rules: Rules, scores: tl.tensor, row_max: tl.tensor, inverse_sum: tl.tensor) -> tl.tensor:
+    return tl.exp2(log2_weights(rules, scores, row_max)) * inverse_sum

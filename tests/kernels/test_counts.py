@@ -75,6 +75,15 @@ def test_padding_costs_no_products():
     assert sparse <= 0.5 * full
 
 
+def test_on_the_reference_one_padding_token_costs_no_more_than_none():
+    model, ids = tiny(tf.Encoder, context=128), torch.randint(50, (32, 128)).to(DEVICE)
+    padded = arange(32 * 128).view(32, 128) != 127
+    with tf.backend("reference"), torch.no_grad():
+        full, sparse = (counts.measure(lambda mask=mask: model(ids, mask)).flops for mask in (None, padded))
+        full_peak, sparse_peak = (counts.peak_bytes(lambda mask=mask: model(ids, mask)) for mask in (None, padded))
+    assert sparse == full and sparse_peak <= 1.05 * full_peak  # the mask takes a little
+
+
 def test_attention_memory_is_linear_in_the_length():
     def peak(length):
         inputs = heads(length, length, batch=2, n_heads=4, kv_heads=2, size=64, dtype=torch.float16)

@@ -198,6 +198,27 @@ def test_extreme_scores_that_compete(dtype, size_of_scores, softcap):
     assert not [fault for fault in unnoticed_faults(results) if fault[1] == 0]
 
 
+@pytest.mark.parametrize("size_of_scores", [3e6, 3e7, -9e7])
+def test_scores_up_to_the_stated_limit(dtype, size_of_scores):
+    """Keys come in equal pairs, so that weights are halves, which one log-sum-exp of this size could not tell."""
+    inputs = heads(40, 70, dtype=dtype)
+    inputs["k"][:, :, 1::2] = inputs["k"][:, :, ::2]
+    if size_of_scores < 0:
+        inputs["q"][..., 0], inputs["k"][..., 0] = -8, 8
+    scale = abs(size_of_scores) / (inputs["q"].float() @ inputs["k"].float().mT).abs().max().item()
+    results = assert_attention(inputs, scale=scale) if dtype is not torch.float16 else only_dv(inputs, scale)
+    assert not [fault for fault in unnoticed_faults(results) if fault[0] in ("output 0", "d_v")]
+
+
+def only_dv(inputs, scale):
+    """At such scales, the rounding in dQ and dK overflows float16."""
+    return assert_accurate(attention, reference.attention, inputs, {"scale": scale}, frozen={"q", "k"})
+
+
+def test_scores_past_that_limit_give_nan_and_not_a_wrong_number():
+    assert attention(**heads(40, 70, dtype=torch.float16), scale=1e9).isnan().all()
+
+
 @pytest.mark.parametrize("op", [attention, reference.attention])
 def test_the_default_scale_and_the_queries_segments_by_hand(op):
     """Neither value comes from the reference."""

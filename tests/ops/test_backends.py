@@ -29,6 +29,31 @@ def test_backends_nest_and_are_restored_after_an_error(work):
     assert work.launches == {"norm_forward": 1}
 
 
+def test_blocks_that_threads_leave_out_of_order_leave_nothing_behind(work):
+    first, second = tf.backend("reference"), tf.backend("reference")
+    first.__enter__()
+    second.__enter__()
+    first.__exit__(None, None, None)
+    tf.rms_norm(randn(2, 8))
+    assert not work.launches
+    second.__exit__(None, None, None)
+    tf.rms_norm(randn(2, 8))
+    assert work.launches
+
+
+@pytest.mark.parametrize("layout", [torch.jagged, torch.strided])
+@pytest.mark.filterwarnings("ignore:The PyTorch API of nested")
+def test_the_ops_name_nested_tensors(layout):
+    x = torch.nested.nested_tensor([randn(3, 2, 8), randn(5, 2, 8)], layout=layout)
+    for call in (
+        lambda: tf.attention(x, x, x),
+        lambda: tf.layer_norm(x),
+        lambda: tf.feed_forward(x, randn(8, 8), randn(8, 8)),
+    ):
+        with pytest.raises(TypeError, match="is a nested tensor"):
+            call()
+
+
 def test_an_unknown_backend_is_refused():
     with pytest.raises(ValueError, match="auto, triton, reference"), tf.backend("cuda"):
         pass

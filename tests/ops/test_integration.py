@@ -1,11 +1,14 @@
-"""What every op owes to autograd, autocast and torch.compile."""
+"""What every op owes to autograd, torch.func, autocast, torch.compile and torch.export."""
 
 import pytest
 import torch
 import torch.nn.functional as F
+from torch.autograd import forward_ad
+from torch.utils._python_dispatch import TorchDispatchMode
 
 import tritonformer as tf
-from tests.support import DEVICE, arange, forbid_host_reads, randn, tensor
+from tests.support import DEVICE, arange, assert_close, forbid_host_reads, padded_batch, randn, tensor, tiny
+from tritonformer.ops.rotary import rotary
 
 
 def every_attention_option(x):
@@ -78,16 +81,138 @@ def test_nothing_is_read_on_the_host(always_long, work, op):
     assert work.launches
 
 
+def second_derivative(op, x):
+    x = x.detach().requires_grad_()
+    (first,) = torch.autograd.grad(op(x).square().mean(), x, create_graph=True)
+    return first, torch.autograd.grad(first, x, x.detach().cos())
+
+
+def forward_mode(op, x):
+    with forward_ad.dual_level():
+        return tuple(forward_ad.unpack_dual(op(forward_ad.make_dual(x, x.cos()))))
+
+
+def batched_gradients(op, x):
+    out = op(x := x.detach().requires_grad_())
+    return torch.autograd.grad(out, x, torch.stack((out.sin(), out.cos())).detach(), is_grads_batched=True)
+
+
+TRANSFORMS = {
+    "create_graph": second_derivative,
+    "forward mode": forward_mode,
+    "batched gradients": batched_gradients,
+    "vmap": lambda op, x: torch.vmap(op)(torch.stack((x, x.flip(1)))),
+    "jvp": lambda op, x: torch.func.jvp(op, (x,), (x.cos(),)),
+    "per-sample grad": lambda op, x: torch.vmap(torch.func.grad(lambda x: op(x).sin().sum()))(torch.stack((x, -x))),
+    "jit.trace": lambda op, x: torch.jit.trace(op, x)(x.flip(1)),
+}
+
+
 @every_op
-def test_a_second_derivative_is_refused(op):
-    x = randn(2, 20, 16).requires_grad_()
-    with pytest.raises(RuntimeError, match="no second derivative"):
-        torch.autograd.grad(op(x).sum(), x, create_graph=True)
+@pytest.mark.filterwarnings("ignore::torch.jit.TracerWarning", "ignore:.*deprecated")
+@pytest.mark.parametrize("transform", TRANSFORMS.values(), ids=TRANSFORMS)
+def test_transforms_give_torchs_values_or_under_triton_name_the_limit(op, transform):
+    x = randn(2, 20, 16, scale=0.5)
+    with tf.backend("reference"):
+        expected = transform(op, x)
+    with tf.backend("auto"):
+        assert_close(transform(op, x), expected)
+    with pytest.raises(RuntimeError, match=r"cannot run the kernels: .*(no kernel|none) for"):
+        transform(op, x)
 
 
-def test_a_forward_mode_tangent_is_refused():
-    with torch.autograd.forward_ad.dual_level(), pytest.raises(NotImplementedError, match="jvp"):
-        tf.rms_norm(torch.autograd.forward_ad.make_dual(randn(2, 8), randn(2, 8)))
+def test_a_second_derivative_through_a_whole_model(work):
+    model, (ids, mask) = tiny(tf.Decoder, positions="rotary", gated=True), padded_batch((6, 3))
+    results = []
+    for name in ("auto", "reference"):
+        with tf.backend(name):
+            first = torch.autograd.grad(model(ids, mask, labels=ids).loss, list(model.parameters()), create_graph=True)
+            results.append(torch.autograd.grad(sum(each.square().sum() for each in first), list(model.parameters())))
+    assert_close(*results)
+    assert work.launches["attention_decode"] == work.launches["feed_forward_up"] == 1
+
+
+def test_per_sample_gradients_of_a_padded_batch():
+    model, (ids, mask) = tiny(tf.Decoder), padded_batch((6, 3))
+
+    def loss(parameters, ids, mask):
+        return torch.func.functional_call(model, parameters, (ids[None], mask[None]), {"labels": ids[None]}).loss
+
+    with tf.backend("auto"):
+        each = torch.vmap(torch.func.grad(loss), (None, 0, 0))(dict(model.named_parameters()), ids, mask)
+    alone = torch.autograd.grad(model(ids[1:, :3], labels=ids[1:, :3]).loss, list(model.parameters()))
+    assert_close([gradient[1] for gradient in each.values()], list(alone))
+
+
+@pytest.mark.parametrize(
+    "op",
+    [
+        lambda x: tf.attention(*[x[:, None]] * 3, dropout_p=0.5),
+        lambda x: tf.feed_forward(x, x[0], x[1].T, dropout_p=0.5),
+    ],
+)
+def test_a_second_derivative_under_dropout_is_refused(op):
+    with tf.backend("auto"), pytest.raises(RuntimeError, match="cannot repeat the kernels' dropout"):
+        second_derivative(op, randn(2, 20, 16))
+
+
+class Module(torch.nn.Module):
+    def __init__(self, op):
+        super().__init__()
+        self.op = op
+
+    def forward(self, x):
+        return self.op(x)
+
+
+@every_op
+@pytest.mark.parametrize("decomposed", [False, True])
+def test_an_exported_op_has_its_gradient_and_its_tangent(work, op, decomposed):
+    x = randn(2, 20, 16, scale=0.5)
+    program = torch.export.export(Module(op), (x,))
+    exported = (program.run_decompositions() if decomposed else program).module()
+    assert not work.launches
+    result = with_gradient(exported, x)
+    assert work.launches
+    assert_close(result, with_gradient(op, x))
+    with tf.backend("auto"):
+        assert_close(forward_mode(exported, x), forward_mode(op, x))
+
+
+class Calls(TorchDispatchMode):
+    def __init__(self):
+        super().__init__()
+        self.ours = []
+
+    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+        if op.namespace == "tritonformer":
+            self.ours.append((op, args))
+        return op(*args, **kwargs or {})
+
+
+@pytest.mark.parametrize(
+    "op", [*OPS.values(), lambda x: rotary(x[None], x[:1, :2, None, :8].expand(1, 2, 2, 8), 7)], ids=[*OPS, "rotary"]
+)
+def test_every_operator_passes_opcheck(op):
+    x = randn(2, 20, 16, scale=0.5)
+    with Calls() as inference:
+        op(x)
+    with Calls() as training:
+        with_gradient(op, x)
+    (whole,), passes = inference.ours, training.ours
+    assert passes
+    for operator, args in (whole, *passes):
+        trains = operator is whole[0]
+        args = [each.detach().clone() if isinstance(each, torch.Tensor) else each for each in args]
+        for argument, each in zip(operator._schema.arguments, args, strict=True):
+            if trains and isinstance(each, torch.Tensor) and each.is_floating_point() and argument.name != "turns":
+                each.requires_grad_()
+        torch.library.opcheck(operator, tuple(args))
+
+
+def test_an_eager_call_skips_the_dispatcher(monkeypatch):
+    monkeypatch.setattr(torch._ops.OpOverload, "__call__", None)
+    assert with_gradient(OPS["attention"], randn(2, 20, 16))[1].isfinite().all()
 
 
 @every_op

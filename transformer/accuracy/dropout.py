@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from ..ops.autograd import dropout_seed
+from ..ops.tensors import dropout_seed
 
 _ROUNDS, _WORD = 7, 0xFFFFFFFF
 

@@ -7,12 +7,14 @@ import torch
 from torch import Tensor
 
 from .. import reference
+from ..kernels.attention.call import AttentionCall
 from ..reference import SegmentIds, Window
 from .attention_checks import band_of, check_heads, over_scores, segment_ids_of
-from .autograd import apply, autocast, dropout_seed, empty_if, needs_grad, refuse_second_derivative
 from .backends import runs_kernels
 from .checks import check_probability, check_tensor
-from .launching import filled_by
+from .launching import Launcher, filled_by
+from .op import Gradients, Op, Tensors, Wanted
+from .tensors import autocast, dropout_seed, empty_if
 
 MAX_HEAD_SIZE = 256
 
@@ -31,96 +33,90 @@ def _empty_heads(like: Tensor, n_heads: int, size: int) -> Tensor:
     return like.new_empty_strided((n_batch, n_heads, length, size), strides)
 
 
-@filled_by("attention.forward:forward")
-def attention_forward(
-    q: Tensor,
-    k: Tensor,
-    v: Tensor,
-    mask: Tensor | None,
-    bias: Tensor | None,
-    relative_bias: Tensor | None,
-    query_ids: Tensor | None,
-    key_ids: Tensor | None,
-    cache_lengths: Tensor | None,
-    seed: Tensor | None,
-    left: int | None,
-    right: int | None,
-    scale: float,
-    softcap: float | None,
-    dropout_p: float,
-    *,
-    keep_stats: bool,
-    return_lse: bool,
-) -> tuple[Tensor, Tensor | None, Tensor | None]:
+def _forward_launcher() -> Launcher:
+    from ..kernels.attention.forward import forward
+
+    def launch(results: Tensors, call: AttentionCall, *_: Any) -> None:
+        out, stats, lse = results
+        forward(out, stats, lse, call)
+
+    return launch
+
+
+@filled_by(_forward_launcher)
+def attention_forward(call: AttentionCall, keep_stats: bool) -> tuple[Tensor, Tensor | None, Tensor | None]:
+    q = call.q
     n_batch, n_heads, n_queries, _ = q.shape
     stats = q.new_empty((n_batch, n_heads, 2, n_queries), dtype=torch.float32) if keep_stats else None
-    lse = q.new_empty((n_batch, n_heads, n_queries), dtype=torch.float32) if return_lse else None
-    return _empty_heads(q, n_heads, v.shape[3]), stats, lse
+    lse = q.new_empty((n_batch, n_heads, n_queries), dtype=torch.float32) if call.return_lse else None
+    return _empty_heads(q, n_heads, call.v.shape[3]), stats, lse
 
 
-@filled_by("attention.backward:backward")
+_DIFFERENTIABLE = ("q", "k", "v", "qkv", "bias", "relative_bias")
+
+
+def _split(qkv: Tensor, call: AttentionCall) -> tuple[Tensor, ...]:
+    return qkv.split((call.q.shape[1], call.k.shape[1], call.v.shape[1]), dim=1)
+
+
+def _backward_launcher() -> Launcher:
+    from ..kernels.attention.backward import backward
+
+    def launch(
+        results: Tensors, call: AttentionCall, out: Tensor, stats: Tensor, d_out: Tensor, d_lse: Tensor | None, *_: Any
+    ) -> None:
+        dq, dk, dv, d_qkv, d_bias, d_relative_bias = results
+        if d_qkv is not None:
+            dq, dk, dv = _split(d_qkv, call)
+        backward(dq, dk, dv, d_bias, d_relative_bias, d_out, d_lse, out, stats, call)
+
+    return launch
+
+
+@filled_by(_backward_launcher)
 def attention_backward(
-    d_out: Tensor,
-    d_lse: Tensor | None,
-    out: Tensor,
-    stats: Tensor,
-    q: Tensor,
-    k: Tensor,
-    v: Tensor,
-    mask: Tensor | None,
-    bias: Tensor | None,
-    relative_bias: Tensor | None,
-    query_ids: Tensor | None,
-    key_ids: Tensor | None,
-    cache_lengths: Tensor | None,
-    seed: Tensor | None,
-    left: int | None,
-    right: int | None,
-    scale: float,
-    softcap: float | None,
-    dropout_p: float,
-    *,
-    wanted: list[bool],
-    packed: bool,
-) -> tuple[Tensor | None, Tensor | None, Tensor | None, Tensor | None, Tensor | None]:
-    """If `packed`, the first result holds the heads of dQ, dK and dV in turn."""
-    dq, dk, dv = (
-        _empty_heads(x, x.shape[1], x.shape[3]) if want else None for x, want in zip((q, k, v), wanted, strict=False)
-    )
-    if packed:
-        dq = _empty_heads(q, q.shape[1] + 2 * k.shape[1], q.shape[3])
-    return dq, dk, dv, empty_if(wanted[3], bias), empty_if(wanted[4], relative_bias)
+    call: AttentionCall, out: Tensor, stats: Tensor, d_out: Tensor, d_lse: Tensor | None, wanted: list[bool]
+) -> tuple[Tensor | None, Tensor | None, Tensor | None, Tensor | None, Tensor | None, Tensor | None]:
+    """The gradients of the differentiable fields that are `wanted`."""
+    dq, dk, dv, d_qkv = [
+        _empty_heads(x, x.shape[1], x.shape[3]) if want and x is not None else None
+        for x, want in zip((call.q, call.k, call.v, call.qkv), wanted, strict=False)
+    ]
+    want_bias, want_relative_bias = wanted[-2:]
+    return dq, dk, dv, d_qkv, empty_if(want_bias, call.bias), empty_if(want_relative_bias, call.relative_bias)
 
 
-class _Attention(torch.autograd.Function):
-    """Takes `return_lse` and `packed`, then the arguments of `attention_forward`: ten tensors and five numbers."""
+class _Attention(Op[AttentionCall]):
+    name, record, returns = "attention", AttentionCall, tuple[Tensor, Tensor | None]
 
-    @staticmethod
-    def forward(ctx: Any, return_lse: bool, packed: Tensor | None, *args: Any) -> tuple[Tensor, Tensor | None]:
-        out, stats, lse = attention_forward(*args, keep_stats=True, return_lse=return_lse)  # type: ignore[call-arg]
-        ctx.save_for_backward(out, stats, *args[:10])
-        ctx.numbers = args[10:]
-        ctx.set_materialize_grads(False)
-        return out, lse
+    def forward(self, call: AttentionCall, wanted: Wanted) -> tuple[Tensors, Tensors]:
+        out, stats, lse = attention_forward(call, bool(wanted))
+        return (out, lse), (out, stats)
 
-    @staticmethod
-    def backward(ctx: Any, d_out: Tensor | None, d_lse: Tensor | None) -> tuple[Tensor | None, ...]:
-        refuse_second_derivative("attention")
-        saved = ctx.saved_tensors
-        _, packed, want_q, want_k, want_v, _, want_bias, want_relative_bias = ctx.needs_input_grad[:8]
-        only_lse = d_out is None
-        dq, dk, dv, d_bias, d_relative_bias = attention_backward(
-            torch.zeros_like(saved[0]) if d_out is None else d_out,
-            d_lse,
-            *saved,
-            *ctx.numbers,
-            wanted=[want_q, want_k, want_v and not only_lse, want_bias, want_relative_bias],
-            packed=packed,
-        )
-        if want_v and only_lse:
-            dv = torch.zeros_like(saved[4])
-        d_packed, dq = (dq, None) if packed else (None, dq)
-        return None, d_packed, dq, dk, dv, None, d_bias, d_relative_bias, *[None] * 9
+    def backward(self, call: AttentionCall, kept: Tensors, d_outputs: Tensors, wanted: Wanted) -> Gradients:
+        (out, stats), (d_out, d_lse), zeros = kept, d_outputs, {}
+        if d_out is None:  # the log-sum-exp does not depend on V
+            d_out, zeros = torch.zeros_like(out), {"v": torch.zeros_like(call.v)} if "v" in wanted else {}
+        computed = [name in wanted and name not in zeros for name in _DIFFERENTIABLE]
+        gradients = attention_backward(call, out, stats, d_out, d_lse, computed)
+        return dict(zip(_DIFFERENTIABLE, gradients, strict=True)) | zeros
+
+    def twin(self, call: AttentionCall) -> Tensors:
+        options = call._asdict()
+        del options["seed"]
+        if (qkv := options.pop("qkv")) is not None:
+            options["q"], options["k"], options["v"] = _split(qkv, call)
+        window, ids = (options.pop("left"), options.pop("right")), (options.pop("query_ids"), options.pop("key_ids"))
+        result = reference.attention(**options, window=window, segment_ids=None if ids[0] is None else ids)
+        return result if isinstance(result, tuple) else (result, None)
+
+
+_attention = _Attention()
+
+
+def attends_on_kernels(like: Tensor, head_size: int) -> bool:
+    too_wide = head_size > MAX_HEAD_SIZE
+    return runs_kernels(like, f"a head size above {MAX_HEAD_SIZE} is not supported" if too_wide else None)
 
 
 def banded_attention(
@@ -130,7 +126,7 @@ def banded_attention(
     *,
     causal: bool = False,
     top_left: bool = False,
-    packed: Tensor | None = None,
+    qkv: Tensor | None = None,
     mask: Tensor | None = None,
     bias: Tensor | None = None,
     relative_bias: Tensor | None = None,
@@ -146,72 +142,46 @@ def banded_attention(
 
     Args:
         top_left: put query i at position i, as torch does.
-        packed: the tensor [B, H + 2·Hkv, L, D] that q, k and v were split from. Their gradients are then written
+        qkv: the tensor [B, H + 2·Hkv, L, D] that q, k and v were split from. Their gradients are then written
             side by side as its own, where autograd would have copied them together.
     """
     q, k, v = autocast(q, k, v)
     check_heads(q, k, v)
-    n_batch, n_heads, n_queries, _ = q.shape
+    n_batch, n_heads, n_queries, size = q.shape
     n_slots = k.shape[2]
-    mask = over_scores("mask", mask, torch.bool, q, k)
-    bias = over_scores("bias", bias, "float", q, k)
+    mask = None if mask is None else over_scores("mask", mask, torch.bool, q, k)
+    bias = None if bias is None else over_scores("bias", bias, "float", q, k)
     if relative_bias is not None:
         check_tensor("relative_bias", relative_bias, q, "float", (n_heads, max(n_queries + n_slots - 1, 0)))
-    check_tensor("cache_lengths", cache_lengths, q, "integer", (n_batch,))
-    check_probability("dropout_p", dropout_p)
+    if cache_lengths is not None:
+        check_tensor("cache_lengths", cache_lengths, q, "integer", (n_batch,))
+    if dropout_p != 0:
+        check_probability("dropout_p", dropout_p)
     if isinstance(scale, Tensor) or isinstance(softcap, Tensor):
         raise TypeError("scale and softcap must be numbers; to learn a scale, multiply q by it")
     if softcap is not None and not 0 < softcap < math.inf:
         raise ValueError(f"softcap must be positive and finite, not {softcap}")
-    ids = (None, None) if segment_ids is None else segment_ids_of(segment_ids, q, k, cache_lengths)
+    query_ids, key_ids = (None, None) if segment_ids is None else segment_ids_of(segment_ids, q, k, cache_lengths)
     left, right = band_of(causal, window, n_queries + n_slots)
     if top_left:
         shift = n_slots - n_queries
         left, right = None if left is None else left + shift, None if right is None else right - shift
 
-    too_wide = q.shape[3] > MAX_HEAD_SIZE or v.shape[3] > MAX_HEAD_SIZE
-    if not runs_kernels(q, f"a head size above {MAX_HEAD_SIZE} is not supported" if too_wide else None):
-        return reference.attention(
-            q,
-            k,
-            v,
-            mask=mask,
-            bias=bias,
-            relative_bias=relative_bias,
-            window=(left, right),
-            segment_ids=segment_ids,
-            cache_lengths=cache_lengths,
-            scale=scale,
-            softcap=softcap,
-            dropout_p=dropout_p,
-            return_lse=return_lse,
-        )
-
-    if bias is not None and bias.dtype is torch.float64:
+    on_kernels = attends_on_kernels(q, size if size > v.shape[3] else v.shape[3])
+    if on_kernels and bias is not None and bias.dtype is torch.float64:
         bias = bias.float()  # its tiles would not fit in shared memory
-    differentiable = needs_grad(q, k, v, bias, relative_bias)
-    if differentiable and packed is not None:
+    if qkv is not None and on_kernels and qkv.dtype is q.dtype and qkv.requires_grad:
         q, k, v = q.detach(), k.detach(), v.detach()
-    args: Any = (
-        q,
-        k,
-        v,
-        mask,
-        bias,
-        relative_bias,
-        *ids,
-        cache_lengths,
-        dropout_seed(dropout_p, q),
-        left,
-        right,
-        1 / math.sqrt(q.shape[3] or 1) if scale is None else float(scale),
-        None if softcap is None else float(softcap),
-        float(dropout_p),
-    )
-    if differentiable:
-        out, lse = apply(_Attention, return_lse, packed, *args)
     else:
-        out, _, lse = attention_forward(*args, keep_stats=False, return_lse=return_lse)
+        qkv = None
+    seed = dropout_seed(dropout_p, q) if on_kernels and dropout_p else None
+    scale = (size or 1) ** -0.5 if scale is None else float(scale)
+    softcap, dropout_p = None if softcap is None else float(softcap), float(dropout_p)
+    call = AttentionCall(
+        q, k, v, qkv, mask, bias, relative_bias, query_ids, key_ids, cache_lengths, seed,
+        left, right, scale, softcap, dropout_p, return_lse,
+    )  # fmt: skip
+    out, lse = _attention(call) if on_kernels else _attention.twin(call)
     return (out, lse) if return_lse else out
 
 

@@ -27,10 +27,8 @@ def check_heads(q: Tensor, k: Tensor, v: Tensor) -> None:
     raise ValueError(f"{problem}; got shapes q {tuple(q_shape)}, k {tuple(k_shape)}, v {tuple(v_shape)}")
 
 
-def over_scores(name: str, tensor: Tensor | None, dtype: torch.dtype | str, q: Tensor, k: Tensor) -> Tensor | None:
+def over_scores(name: str, tensor: Tensor, dtype: torch.dtype | str, q: Tensor, k: Tensor) -> Tensor:
     """A mask or bias, checked and made 4-D."""
-    if tensor is None:
-        return None
     check_tensor(name, tensor, q, dtype)
     scores = (*q.shape[:3], k.shape[2])
     padded = tensor if tensor.dim() >= 4 else tensor[(None,) * (4 - tensor.dim())]

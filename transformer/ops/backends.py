@@ -2,6 +2,7 @@
 
 import importlib.util
 import os
+import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import cache
@@ -14,22 +15,43 @@ HAS_TRITON = importlib.util.find_spec("triton") is not None
 
 # A plain global, because torch.compile can trace neither a ContextVar nor a thread-local.
 _selected = "auto"
+_open_blocks: dict[object, str] = {}  # in the order of entry; threads may leave them in any
+_choosing = threading.RLock()
 
 
 @contextmanager
 def backend(name: str) -> Iterator[None]:
     """Run every op in the block, in every thread, on "triton", on "reference", or by the default rule, "auto".
 
-    Under "auto", a call that the kernels cannot take goes to the reference. Under "triton" it is an error.
+    Under "auto", a call that the kernels cannot take goes to the reference. Under "triton" it is an error. Of the
+    blocks that are open, the last one entered decides.
     """
     global _selected
     if name not in BACKENDS:
         raise ValueError(f"backend must be one of {', '.join(BACKENDS)}, not {name!r}")
-    previous, _selected = _selected, name
+    block = object()
+    with _choosing:
+        _selected = _open_blocks[block] = name
     try:
         yield
     finally:
-        _selected = previous
+        with _choosing:
+            del _open_blocks[block]
+            _selected = next(reversed(_open_blocks.values()), "auto")
+
+
+def active_transform() -> str | None:
+    """A transform of torch's that only the reference can follow."""
+    if torch._C._are_functorch_transforms_active():
+        return "a torch.func transform"
+    if torch.autograd.forward_ad._current_level >= 0:
+        return "a forward-mode derivative"
+    return "torch.jit.trace" if torch.jit.is_tracing() else None
+
+
+def allow_reference(obstacle: str) -> None:
+    if _selected == "triton":
+        raise RuntimeError(f'backend("triton") cannot run the kernels: {obstacle}')
 
 
 def kernels_take_cpu_tensors() -> bool:
@@ -63,6 +85,8 @@ def runs_kernels(tensor: torch.Tensor, past_limit: str | None = None) -> bool:
     if _selected == "reference":
         return False
     obstacle = obstacle_to(tensor) or past_limit
-    if obstacle is not None and _selected == "triton":
-        raise RuntimeError(f'backend("triton") cannot run the kernels: {obstacle}')
+    if obstacle is None and (transform := active_transform()):
+        obstacle = f"there are none for {transform}"
+    if obstacle is not None:
+        allow_reference(obstacle)
     return obstacle is None

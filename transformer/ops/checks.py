@@ -14,6 +14,8 @@ def check_tensor(
         return
     if not isinstance(tensor, Tensor):
         raise TypeError(f"{name} must be a tensor, not {type(tensor).__name__}")
+    if tensor.is_nested:
+        raise TypeError(f"{name} is a nested tensor, which the ops do not take: pack its rows, and use segment_ids")
     if tensor.dtype is not dtype and dtype != "any":
         is_float = dtype == "float" and tensor.is_floating_point()
         if not is_float and not (dtype == "integer" and tensor.dtype in INTEGER_DTYPES):
@@ -38,6 +40,8 @@ def check_probability(name: str, probability: float) -> None:
 
 def check_values(holds: Tensor, message: str) -> None:
     """A check on a tensor's contents that the host does not wait for. On a GPU it is a device-side assert."""
+    if torch._C._are_functorch_transforms_active():
+        return  # vmap cannot assert; the reference's own indexing refuses the same values
     try:
         torch._assert_async(holds.all(), message)
     except RuntimeError:

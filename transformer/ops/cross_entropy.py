@@ -1,34 +1,49 @@
 """The linear_cross_entropy op."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from .. import reference
-from .autograd import apply, autocast, empty_if, needs_grad, refuse_second_derivative
 from .backends import runs_kernels
 from .checks import check_rows, check_tensor, check_values
-from .launching import filled_by
+from .launching import Launcher, filled_by
+from .op import Gradients, Op, Tensors, Wanted
+from .tensors import autocast, empty_if
 
 REDUCTIONS = ("mean", "sum", "none")
+_DIFFERENTIABLE = ("hidden", "weight", "bias")
 
 
-@filled_by("cross_entropy:linear_cross_entropy")
+class LossCall(NamedTuple):
+    hidden: Tensor  # [tokens, width]
+    weight: Tensor
+    bias: Tensor | None
+    target: Tensor
+    ignore_index: int
+    reduction: str
+
+
+def _launcher() -> Launcher:
+    from ..kernels.cross_entropy import linear_cross_entropy
+
+    def launch(results: Tensors, call: LossCall, row_scales: Tensor | None, *_: Any) -> None:
+        losses, d_hidden, d_weight, d_bias = results
+        inputs = call.hidden, call.weight, call.bias, call.target
+        linear_cross_entropy(losses, d_hidden, d_weight, d_bias, *inputs, row_scales, call.ignore_index)
+
+    return launch
+
+
+@filled_by(_launcher)
 def chunked_cross_entropy(
-    hidden: Tensor,
-    weight: Tensor,
-    bias: Tensor | None,
-    targets: Tensor,
-    row_scales: Tensor | None,
-    ignore_index: int,
-    *,
-    wanted: list[bool],
+    call: LossCall, row_scales: Tensor | None, wanted: list[bool]
 ) -> tuple[Tensor, Tensor | None, Tensor | None, Tensor | None]:
     """Each token's loss, and the gradients of their sum weighted by `row_scales`."""
-    losses = hidden.new_empty(hidden.shape[0], dtype=torch.float32)
-    d_weight, d_bias = empty_if(wanted[1], weight, torch.float32), empty_if(wanted[2], bias, torch.float32)
-    return losses, empty_if(wanted[0], hidden), d_weight, d_bias
+    losses = call.hidden.new_empty(call.hidden.shape[0], dtype=torch.float32)
+    d_weight, d_bias = empty_if(wanted[1], call.weight, torch.float32), empty_if(wanted[2], call.bias, torch.float32)
+    return losses, empty_if(wanted[0], call.hidden), d_weight, d_bias
 
 
 def _working_scale(dtype: torch.dtype) -> float:
@@ -39,71 +54,46 @@ def _working_scale(dtype: torch.dtype) -> float:
     return 256.0 if dtype is torch.float16 else 1.0
 
 
-def _rescaled(gradients: Any, factor: Tensor, dtype: torch.dtype) -> list[Tensor | None]:
-    # A factor with a dimension, unlike a scalar, makes torch multiply in float32.
-    return [None if gradient is None else (gradient * factor.reshape(1)).to(dtype) for gradient in gradients]
+class _Loss(Op[LossCall]):
+    """A sum's gradients are known up to a factor, so they are formed while the logits are at hand.
+
+    Under the reduction "none" each token's weight arrives only in the backward pass, which computes the logits again.
+    """
+
+    name, record, returns = "linear_cross_entropy", LossCall, tuple[Tensor]
+
+    def forward(self, call: LossCall, wanted: Wanted) -> tuple[Tensors, Tensors]:
+        early = [name in wanted and call.reduction != "none" for name in _DIFFERENTIABLE]
+        scale = _working_scale(call.hidden.dtype)
+        row_scales = call.hidden.new_full(call.target.shape, scale, dtype=torch.float32) if any(early) else None
+        losses, *gradients = chunked_cross_entropy(call, row_scales, early)
+        if call.reduction == "none":
+            return (losses,), ()
+        count = (call.target != call.ignore_index).sum() if call.reduction == "mean" else None
+        return (losses.sum() if count is None else losses.sum() / count,), (count, *gradients)
+
+    def backward(self, call: LossCall, kept: Tensors, d_outputs: Tensors, wanted: Wanted) -> Gradients:
+        (d_loss,), scale = d_outputs, _working_scale(call.hidden.dtype)
+        if call.reduction == "none":
+            d_loss = d_loss.masked_fill(call.target == call.ignore_index, 0)
+            factor = torch.cat((d_loss.abs(), d_loss.new_full((1,), 1e-30))).max() / scale
+            _, *gradients = chunked_cross_entropy(call, d_loss / factor, [name in wanted for name in _DIFFERENTIABLE])
+        else:
+            count, *gradients = kept
+            # With every label ignored, the gradients are zero.
+            factor = d_loss / scale if count is None else d_loss / scale / count.clamp(min=1)
+        # A factor with a dimension, unlike a scalar, makes torch multiply in float32.
+        return {
+            name: (gradient * factor.reshape(1)).to(wanted[name])
+            for name, gradient in zip(_DIFFERENTIABLE, gradients, strict=True)
+            if gradient is not None
+        }
+
+    def twin(self, call: LossCall) -> Tensors:
+        return (reference.linear_cross_entropy(**call._asdict()),)
 
 
-class _SummedLoss(torch.autograd.Function):
-    """A sum's gradients are known up to a factor, so they are formed while the logits are at hand."""
-
-    @staticmethod
-    def forward(
-        ctx: Any,
-        hidden: Tensor,
-        weight: Tensor,
-        bias: Tensor | None,
-        targets: Tensor,
-        ignore_index: int,
-        divisor: Tensor | None,
-    ) -> Tensor:
-        scales = hidden.new_full(targets.shape, _working_scale(hidden.dtype), dtype=torch.float32)
-        wanted = [tensor is not None and tensor.requires_grad for tensor in (hidden, weight, bias)]
-        losses, *gradients = chunked_cross_entropy(hidden, weight, bias, targets, scales, ignore_index, wanted=wanted)
-        ctx.save_for_backward(divisor, *gradients)
-        ctx.dtype = hidden.dtype
-        return _reduced(losses, divisor)
-
-    @staticmethod
-    def backward(ctx: Any, d_loss: Tensor) -> tuple[Tensor | None, ...]:
-        refuse_second_derivative("linear_cross_entropy")
-        divisor, *gradients = ctx.saved_tensors
-        factor = d_loss / _working_scale(ctx.dtype)
-        if divisor is not None:
-            factor = factor / divisor.clamp(min=1)  # with every label ignored, the gradients are zero
-        return *_rescaled(gradients, factor, ctx.dtype), None, None, None
-
-
-class _TokenLosses(torch.autograd.Function):
-    """Each token's weight arrives only in the backward pass, which therefore computes the logits again."""
-
-    @staticmethod
-    def forward(
-        ctx: Any, hidden: Tensor, weight: Tensor, bias: Tensor | None, targets: Tensor, ignore_index: int
-    ) -> Tensor:
-        ctx.save_for_backward(hidden, weight, bias, targets)
-        ctx.ignore_index = ignore_index
-        return _losses(hidden, weight, bias, targets, ignore_index)
-
-    @staticmethod
-    def backward(ctx: Any, d_losses: Tensor) -> tuple[Tensor | None, ...]:
-        refuse_second_derivative("linear_cross_entropy")
-        hidden, weight, bias, targets = ctx.saved_tensors
-        d_losses = d_losses.masked_fill(targets == ctx.ignore_index, 0)
-        largest = torch.cat((d_losses.abs(), d_losses.new_full((1,), 1e-30))).max()
-        factor = largest / _working_scale(hidden.dtype)
-        _, *gradients = chunked_cross_entropy(
-            hidden, weight, bias, targets, d_losses / factor, ctx.ignore_index, wanted=list(ctx.needs_input_grad[:3])
-        )
-        return *_rescaled(gradients, factor, hidden.dtype), None, None
-
-
-def _losses(hidden: Tensor, weight: Tensor, bias: Tensor | None, targets: Tensor, ignore_index: int) -> Tensor:
-    return chunked_cross_entropy(hidden, weight, bias, targets, None, ignore_index, wanted=[False] * 3)[0]
-
-
-def _reduced(losses: Tensor, divisor: Tensor | None) -> Tensor:
-    return losses.sum() if divisor is None else losses.sum() / divisor
+_loss = _Loss()
 
 
 def linear_cross_entropy(
@@ -130,18 +120,9 @@ def linear_cross_entropy(
     if reduction not in REDUCTIONS:
         raise ValueError(f"reduction must be one of {', '.join(REDUCTIONS)}, not {reduction!r}")
     targets = target.long().reshape(-1).contiguous()
-    ignored = targets == ignore_index
-    in_range = (targets >= 0) & (targets < n_classes)
-    check_values(in_range | ignored, "a target label is out of range: it is neither a class nor ignore_index")
+    is_valid = ((targets >= 0) & (targets < n_classes)) | (targets == ignore_index)
+    check_values(is_valid, "a target label is out of range: it is neither a class nor ignore_index")
 
-    if not runs_kernels(hidden):
-        return reference.linear_cross_entropy(
-            hidden, weight, target, bias=bias, ignore_index=ignore_index, reduction=reduction
-        )
-
-    args = (hidden.reshape(targets.shape[0], width), weight, bias, targets, ignore_index)
-    differentiable = needs_grad(hidden, weight, bias)
-    if reduction == "none":
-        return (apply(_TokenLosses, *args) if differentiable else _losses(*args)).view(target.shape)
-    divisor = (~ignored).sum() if reduction == "mean" else None
-    return apply(_SummedLoss, *args, divisor) if differentiable else _reduced(_losses(*args), divisor)
+    call = LossCall(hidden.reshape(targets.shape[0], width), weight, bias, targets, ignore_index, reduction)
+    (loss,) = _loss(call) if runs_kernels(hidden) else _loss.twin(call)
+    return loss.view(target.shape) if reduction == "none" else loss

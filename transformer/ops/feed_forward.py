@@ -1,102 +1,101 @@
 """The feed_forward op."""
 
-import math
-from typing import Any
+from typing import Any, NamedTuple
 
-import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from .. import reference
-from .autograd import apply, autocast, contiguous, dropout_seed, empty_if, needs_grad, refuse_second_derivative
 from .backends import runs_kernels
 from .checks import check_probability, check_rows, check_tensor
-from .launching import filled_by
+from .launching import Launcher, filled_by
+from .op import Gradients, Op, Tensors, Wanted
+from .tensors import autocast, contiguous, dropout_seed, empty_if
 
 
-@filled_by("feed_forward:forward")
-def feed_forward_up(
-    x: Tensor,
-    w_up: Tensor,
-    w_gate: Tensor | None,
-    b_up: Tensor | None,
-    b_gate: Tensor | None,
-    seed: Tensor | None,
-    dropout_p: float,
-    activation: str,
-    *,
-    keep_inputs: bool,
-) -> tuple[Tensor, Tensor | None, Tensor | None]:
+class FeedForwardCall(NamedTuple):
+    x: Tensor  # [rows, width]
+    w_up: Tensor
+    w_down: Tensor
+    b_up: Tensor | None
+    b_down: Tensor | None
+    w_gate: Tensor | None
+    b_gate: Tensor | None
+    seed: Tensor | None
+    dropout_p: float
+    activation: str
+
+
+def _up_launcher() -> Launcher:
+    from ..kernels.feed_forward import forward
+
+    def launch(results: Tensors, call: FeedForwardCall, *_: Any) -> None:
+        hidden, up, gate = results
+        parameters = call.w_up, call.w_gate, call.b_up, call.b_gate
+        forward(hidden, up, gate, call.x, *parameters, call.seed, call.dropout_p, call.activation)
+
+    return launch
+
+
+@filled_by(_up_launcher)
+def feed_forward_up(call: FeedForwardCall, keep_inputs: bool) -> tuple[Tensor, Tensor | None, Tensor | None]:
     """The hidden layer and, to keep for the backward pass, the up and gate projections that it came from."""
-    hidden = x.new_empty((x.shape[0], w_up.shape[0]))
-    return hidden, empty_if(keep_inputs, hidden), empty_if(keep_inputs and w_gate is not None, hidden)
+    hidden = call.x.new_empty((call.x.shape[0], call.w_up.shape[0]))
+    return hidden, empty_if(keep_inputs, hidden), empty_if(keep_inputs and call.w_gate is not None, hidden)
 
 
-@filled_by("feed_forward:backward")
+def _backward_launcher() -> Launcher:
+    from ..kernels.feed_forward import backward
+
+    def launch(
+        results: Tensors, call: FeedForwardCall, up: Tensor, gate: Tensor | None, d_out: Tensor, *_: Any
+    ) -> None:
+        hidden, d_up, d_gate, d_b_up, d_b_gate = results
+        options = call.seed, call.dropout_p, call.activation
+        backward(hidden, d_up, d_gate, d_b_up, d_b_gate, d_out, call.w_down, up, gate, *options)
+
+    return launch
+
+
+@filled_by(_backward_launcher)
 def feed_forward_backward(
-    d_out: Tensor,
-    w_down: Tensor,
-    up: Tensor,
-    gate: Tensor | None,
-    seed: Tensor | None,
-    dropout_p: float,
-    activation: str,
-    *,
-    wanted: list[bool],
+    call: FeedForwardCall, up: Tensor, gate: Tensor | None, d_out: Tensor, wanted: list[bool]
 ) -> tuple[Tensor | None, Tensor | None, Tensor | None, Tensor | None, Tensor | None]:
     """The hidden layer again, the gradients of `up` and `gate`, and those of their biases."""
-    want_hidden, want_projections, *want_biases = wanted
-    d_b_up, d_b_gate = (up.new_empty(up.shape[1]) if want else None for want in want_biases)
-    return (
-        empty_if(want_hidden, up),
-        empty_if(want_projections, up),
-        empty_if(want_projections, gate),
-        d_b_up,
-        d_b_gate,
-    )
+    want_hidden, want_projections, want_b_up, want_b_gate = wanted
+    d_up, d_gate = empty_if(want_projections, up), empty_if(want_projections, gate)
+    return empty_if(want_hidden, up), d_up, d_gate, empty_if(want_b_up, call.b_up), empty_if(want_b_gate, call.b_gate)
 
 
-class _FeedForward(torch.autograd.Function):
-    @staticmethod
-    def forward(
-        ctx: Any,
-        w_down: Tensor,
-        b_down: Tensor | None,
-        x: Tensor,
-        w_up: Tensor,
-        w_gate: Tensor | None,
-        b_up: Tensor | None,
-        b_gate: Tensor | None,
-        seed: Tensor | None,
-        dropout_p: float,
-        activation: str,
-    ) -> Tensor:
-        hidden, up, gate = feed_forward_up(x, w_up, w_gate, b_up, b_gate, seed, dropout_p, activation, keep_inputs=True)
-        ctx.save_for_backward(x, w_up, w_gate, w_down, up, gate, seed)
-        ctx.dropout_p, ctx.activation = dropout_p, activation
-        return F.linear(hidden, w_down, b_down)
+class _FeedForward(Op[FeedForwardCall]):
+    name, record, returns = "feed_forward", FeedForwardCall, tuple[Tensor]
 
-    @staticmethod
-    def backward(ctx: Any, d_out: Tensor) -> tuple[Tensor | None, ...]:
-        refuse_second_derivative("feed_forward")
-        x, w_up, w_gate, w_down, up, gate, seed = ctx.saved_tensors
-        want_w_down, want_b_down, want_x, want_w_up, want_w_gate, want_b_up, want_b_gate = ctx.needs_input_grad[:7]
-        wanted = [want_w_down, any(ctx.needs_input_grad[2:7]), want_b_up, want_b_gate]
-        d_out = d_out.contiguous()
-        results: Any = [None] * 5
-        if any(wanted):
-            results = feed_forward_backward(d_out, w_down, up, gate, seed, ctx.dropout_p, ctx.activation, wanted=wanted)
+    def forward(self, call: FeedForwardCall, wanted: Wanted) -> tuple[Tensors, Tensors]:
+        hidden, up, gate = feed_forward_up(call, bool(wanted))
+        return (F.linear(hidden, call.w_down, call.b_down),), (up, gate)
+
+    def backward(self, call: FeedForwardCall, kept: Tensors, d_outputs: Tensors, wanted: Wanted) -> Gradients:
+        (up, gate), d_out = kept, d_outputs[0].contiguous()
+        needs_projections = bool(wanted.keys() - {"w_down", "b_down"})
+        parts = ["w_down" in wanted, needs_projections, "b_up" in wanted, "b_gate" in wanted]
+        results: Any = feed_forward_backward(call, up, gate, d_out, parts) if any(parts) else [None] * 5
         hidden, d_up, d_gate, d_b_up, d_b_gate = results
-        d_w_down = d_out.T @ hidden if want_w_down else None
+        gradients = {"b_up": d_b_up, "b_gate": d_b_gate, "w_down": None if hidden is None else d_out.T @ hidden}
         del hidden, results  # before the other gradients are allocated
 
-        dx = None
-        if want_x:
-            dx = d_up @ w_up if d_gate is None else (d_up @ w_up).addmm_(d_gate, w_gate)
-        d_b_down = d_out.sum(0) if want_b_down else None
-        d_w_up = d_up.T @ x if want_w_up else None
-        d_w_gate = d_gate.T @ x if want_w_gate else None
-        return d_w_down, d_b_down, dx, d_w_up, d_w_gate, d_b_up, d_b_gate, None, None, None
+        if "x" in wanted:
+            gradients["x"] = d_up @ call.w_up if d_gate is None else (d_up @ call.w_up).addmm_(d_gate, call.w_gate)
+        return gradients | {
+            "b_down": d_out.sum(0) if "b_down" in wanted else None,
+            "w_up": d_up.T @ call.x if "w_up" in wanted else None,
+            "w_gate": d_gate.T @ call.x if "w_gate" in wanted else None,
+        }
+
+    def twin(self, call: FeedForwardCall) -> Tensors:
+        return (reference.feed_forward(**{name: value for name, value in call._asdict().items() if name != "seed"}),)
+
+
+_feed_forward = _FeedForward()
 
 
 def feed_forward(
@@ -133,24 +132,10 @@ def feed_forward(
     if activation not in reference.ACTIVATIONS:
         raise ValueError(f"activation must be one of {', '.join(reference.ACTIVATIONS)}, not {activation!r}")
 
-    if not runs_kernels(x):
-        return reference.feed_forward(
-            x, w_up, w_down, b_up, b_down, activation=activation, w_gate=w_gate, b_gate=b_gate, dropout_p=dropout_p
-        )
-
-    rows = x.reshape(math.prod(leading), width)
-    args = (
-        rows,
-        w_up,
-        w_gate,
-        contiguous(b_up),
-        contiguous(b_gate),
-        dropout_seed(dropout_p, x),
-        float(dropout_p),
-        activation,
+    on_kernels, rows = runs_kernels(x), x.flatten(0, -2) if leading else x[None]
+    seed = dropout_seed(dropout_p, x) if on_kernels else None
+    call = FeedForwardCall(
+        rows, w_up, w_down, contiguous(b_up), b_down, w_gate, contiguous(b_gate), seed, float(dropout_p), activation
     )
-    if needs_grad(x, w_up, w_down, b_up, b_down, w_gate, b_gate):
-        out = apply(_FeedForward, w_down, b_down, *args)
-    else:
-        out = F.linear(feed_forward_up(*args, keep_inputs=False)[0], w_down, b_down)
+    (out,) = _feed_forward(call) if on_kernels else _feed_forward.twin(call)
     return out.view(*leading, out_width)

@@ -1,16 +1,17 @@
 """The layer_norm and rms_norm ops."""
 
 import math
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from .. import reference
-from .autograd import apply, autocast_dtype, contiguous, empty_if, needs_grad, refuse_second_derivative
 from .backends import KERNEL_DTYPES, runs_kernels
 from .checks import check_rows, check_tensor
-from .launching import filled_by
+from .launching import Launcher, filled_by
+from .op import Gradients, Op, Tensors, Wanted
+from .tensors import autocast_dtype, empty_if
 
 MAX_WIDTH = 65536
 
@@ -18,84 +19,102 @@ MAX_WIDTH = 65536
 _AUTOCAST_WIDENS_RMS_NORM = torch._C._dispatch_has_kernel_for_dispatch_key("aten::rms_norm", "AutocastCUDA")
 
 
-@filled_by("norm:forward")
-def norm_forward(
-    x: Tensor,
-    residual: Tensor | None,
-    weight: Tensor | None,
-    bias: Tensor | None,
-    eps: float,
-    centred: bool,
-    *,
-    out_dtype: torch.dtype,
-    keep_stats: bool,
-) -> tuple[Tensor, Tensor | None, Tensor | None]:
+class NormCall(NamedTuple):
+    x: Tensor
+    residual: Tensor | None
+    weight: Tensor | None
+    bias: Tensor | None
+    eps: float
+    centred: bool
+    out_dtype: torch.dtype
+
+
+def _forward_launcher() -> Launcher:
+    from ..kernels.norm import forward
+
+    def launch(results: Tensors, call: NormCall, *_: Any) -> None:
+        out, summed, stats = results
+        forward(out, summed, stats, call.x, call.residual, call.weight, call.bias, call.eps, call.centred)
+
+    return launch
+
+
+@filled_by(_forward_launcher)
+def norm_forward(call: NormCall, keep_stats: bool) -> tuple[Tensor, Tensor | None, Tensor | None]:
+    x, residual = call.x, call.residual
     summed = None if residual is None else x.new_empty(x.shape, dtype=torch.promote_types(x.dtype, residual.dtype))
-    stats = x.new_empty((math.prod(x.shape[:-1]), 2), dtype=torch.float32) if keep_stats else None
-    return x.new_empty(x.shape, dtype=out_dtype), summed, stats
+    stats = x.new_empty((math.prod(x.shape[:-1]), 1 + call.centred), dtype=torch.float32) if keep_stats else None
+    return x.new_empty(x.shape, dtype=call.out_dtype), summed, stats
 
 
-@filled_by("norm:backward")
+def _backward_launcher() -> Launcher:
+    from ..kernels.norm import backward
+
+    def launch(
+        results: Tensors, call: NormCall, stats: Tensor, d_out: Tensor, d_summed: Tensor | None, *_: Any
+    ) -> None:
+        dx, copy, d_weight, d_bias = results
+        backward(dx, copy, d_weight, d_bias, d_out, d_summed, call.x, call.weight, stats, call.centred)
+
+    return launch
+
+
+@filled_by(_backward_launcher)
 def norm_backward(
+    call: NormCall,
+    stats: Tensor,
     d_out: Tensor,
     d_summed: Tensor | None,
-    x: Tensor,
-    weight: Tensor | None,
-    stats: Tensor,
-    centred: bool,
-    *,
     dx_dtype: torch.dtype | None,
     copy_dtype: torch.dtype | None,
     want_weight: bool,
-    bias_dtype: torch.dtype | None,
+    want_bias: bool,
 ) -> tuple[Tensor | None, Tensor | None, Tensor | None, Tensor | None]:
-    dx, copy = empty_if(dx_dtype is not None, x, dx_dtype), empty_if(copy_dtype is not None, x, copy_dtype)
-    d_bias = None if bias_dtype is None else x.new_empty(x.shape[-1], dtype=bias_dtype)
-    return dx, copy, empty_if(want_weight, weight), d_bias
+    dx, copy = empty_if(dx_dtype is not None, call.x, dx_dtype), empty_if(copy_dtype is not None, call.x, copy_dtype)
+    return dx, copy, empty_if(want_weight, call.weight), empty_if(want_bias, call.bias)
 
 
-class _Norm(torch.autograd.Function):
-    @staticmethod
-    def forward(
-        ctx: Any,
-        x: Tensor,
-        residual: Tensor | None,
-        weight: Tensor | None,
-        bias: Tensor | None,
-        eps: float,
-        centred: bool,
-        out_dtype: torch.dtype,
-    ) -> tuple[Tensor, Tensor | None]:
-        out, summed, stats = norm_forward(x, residual, weight, bias, eps, centred, out_dtype=out_dtype, keep_stats=True)
-        ctx.save_for_backward(x if summed is None else summed, weight, stats)
-        ctx.centred = centred
-        ctx.dtypes = [None if tensor is None else tensor.dtype for tensor in (x, residual, weight, bias)]
-        ctx.set_materialize_grads(False)
-        return out, summed
+class _Norm(Op[NormCall]):
+    name, record, returns = "norm", NormCall, tuple[Tensor, Tensor | None]
 
-    @staticmethod
-    def backward(ctx: Any, d_out: Tensor | None, d_summed: Tensor | None) -> tuple[Tensor | None, ...]:
-        refuse_second_derivative("layer_norm" if ctx.centred else "rms_norm")
-        x, weight, stats = ctx.saved_tensors
-        x_dtype, residual_dtype, weight_dtype, bias_dtype = (
-            dtype if wanted else None for dtype, wanted in zip(ctx.dtypes, ctx.needs_input_grad, strict=False)
-        )
-        # The two addends have one gradient, written twice only if they want it in different dtypes.
-        first_dtype = x_dtype or residual_dtype
+    def forward(self, call: NormCall, wanted: Wanted) -> tuple[Tensors, Tensors]:
+        out, summed, stats = norm_forward(call, bool(wanted))
+        return (out, summed), (stats,)
+
+    def to_save(self, call: NormCall, outputs: Tensors) -> NormCall:
+        """The sum stands for its two addends."""
+        return call if call.residual is None else call._replace(x=outputs[1], residual=None)
+
+    def backward(self, call: NormCall, kept: Tensors, d_outputs: Tensors, wanted: Wanted) -> Gradients:
+        (stats,), (d_out, d_summed) = kept, d_outputs
+        if d_out is None:
+            d_out = call.x.new_zeros(()).expand_as(call.x)
+        # The addends have one gradient, written twice only if they want it in different dtypes.
+        dx_dtype = wanted.get("x") or wanted.get("residual")
+        copy_dtype = None if wanted.get("residual") is dx_dtype else wanted.get("residual")
         dx, copy, d_weight, d_bias = norm_backward(
-            x.new_zeros(()).expand_as(x) if d_out is None else d_out,
-            d_summed,
-            x,
-            weight,
-            stats,
-            ctx.centred,
-            dx_dtype=first_dtype,
-            copy_dtype=None if residual_dtype == first_dtype else residual_dtype,
-            want_weight=weight_dtype is not None,
-            bias_dtype=bias_dtype,
+            call, stats, d_out, d_summed, dx_dtype, copy_dtype, "weight" in wanted, "bias" in wanted
         )
-        d_residual = dx if copy is None else copy
-        return (dx if x_dtype else None, d_residual if residual_dtype else None, d_weight, d_bias, None, None, None)
+        return {"x": dx, "residual": dx if copy is None else copy, "weight": d_weight, "bias": d_bias}
+
+    def twin(self, call: NormCall) -> Tensors:
+        options: dict[str, Any] = {"eps": call.eps, "residual": call.residual, "out_dtype": call.out_dtype}
+        if call.centred:
+            result = reference.layer_norm(call.x, call.weight, call.bias, **options)
+        else:
+            result = reference.rms_norm(call.x, call.weight, **options)
+        return result if isinstance(result, tuple) else (result, None)
+
+    def twin_backward(self, call: NormCall, d_outputs: Tensors, wanted: Wanted) -> Gradients:
+        (d_out, d_summed), of_sum = d_outputs, {name.replace("residual", "x"): wanted[name] for name in wanted}
+        gradients = super().twin_backward(call, (d_out, None), of_sum)
+        dx = gradients.get("x")
+        if d_summed is not None:
+            dx = d_summed if dx is None else dx + d_summed
+        return gradients | {"x": dx, "residual": dx}
+
+
+_norm_op = _Norm()
 
 
 def _norm(
@@ -109,9 +128,14 @@ def _norm(
 ) -> Any:
     check_rows("x", x)
     width = x.shape[-1]
-    check_tensor("weight", weight, x, "float", (width,))
-    check_tensor("bias", bias, x, "float", (width,))
-    check_tensor("residual", residual, x, "float", x.shape)
+    if weight is not None:
+        check_tensor("weight", weight, x, "float", (width,))
+        weight = weight.contiguous()
+    if bias is not None:
+        check_tensor("bias", bias, x, "float", (width,))
+        bias = bias.contiguous()
+    if residual is not None:
+        check_tensor("residual", residual, x, "float", x.shape)
     if out_dtype is None:
         widens = x.is_cuda and (centred or _AUTOCAST_WIDENS_RMS_NORM) and autocast_dtype(x) is not None
         out_dtype = torch.float32 if widens else x.dtype
@@ -123,16 +147,8 @@ def _norm(
         past_limit = f"a norm's width may be at most {MAX_WIDTH}"
     elif out_dtype not in KERNEL_DTYPES or (residual is not None and residual.dtype not in KERNEL_DTYPES):
         past_limit = "the residual and out_dtype must be float16, bfloat16 or float32"
-    if not runs_kernels(x, past_limit):
-        if centred:
-            return reference.layer_norm(x, weight, bias, eps=eps, residual=residual, out_dtype=out_dtype)
-        return reference.rms_norm(x, weight, eps=eps, residual=residual, out_dtype=out_dtype)
-
-    args = (x, residual, contiguous(weight), contiguous(bias), float(eps), centred)
-    if needs_grad(x, residual, weight, bias):
-        out, summed = apply(_Norm, *args, out_dtype)
-    else:
-        out, summed, _ = norm_forward(*args, out_dtype=out_dtype, keep_stats=False)
+    call = NormCall(x, residual, weight, bias, float(eps), centred, out_dtype)
+    out, summed = _norm_op(call) if runs_kernels(x, past_limit) else _norm_op.twin(call)
     return out if residual is None else (out, summed)
 
 

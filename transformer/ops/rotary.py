@@ -1,32 +1,57 @@
 """The rotary op, which the stacks apply to their packed QKV."""
 
-from typing import Any
+from typing import NamedTuple
 
-import torch
 from torch import Tensor
 
 from .. import reference
-from .autograd import needs_grad, refuse_second_derivative
 from .backends import runs_kernels
-from .launching import filled_by
+from .launching import Launcher, filled_by
+from .op import Gradients, Op, Tensors, Wanted
 
 
-@filled_by("rotary:rotate")
-def rotate(x: Tensor, turns: Tensor, n_rotated: int, inverse: bool) -> Tensor:
-    return x.new_empty(x.shape)
+class RotaryCall(NamedTuple):
+    x: Tensor
+    turns: Tensor
+    n_rotated: int
 
 
-class _Rotary(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, x: Tensor, turns: Tensor, n_rotated: int) -> Tensor:
-        ctx.save_for_backward(turns)
-        ctx.n_rotated = n_rotated
-        return rotate(x, turns, n_rotated, False)
+def _launcher() -> Launcher:
+    from ..kernels.rotary import rotate
 
-    @staticmethod
-    def backward(ctx: Any, d_out: Tensor) -> tuple[Tensor, None, None]:
-        refuse_second_derivative("rotary")
-        return rotate(d_out, ctx.saved_tensors[0], ctx.n_rotated, True), None, None
+    def launch(results: Tensors, call: RotaryCall, inverse: bool) -> None:
+        rotate(results[0], call.x, call.turns, call.n_rotated, inverse)
+
+    return launch
+
+
+@filled_by(_launcher)
+def rotate(call: RotaryCall, inverse: bool) -> tuple[Tensor]:
+    return (call.x.new_empty(call.x.shape),)
+
+
+class _Rotary(Op[RotaryCall]):
+    name, record, returns = "rotary", RotaryCall, tuple[Tensor]
+
+    def forward(self, call: RotaryCall, wanted: Wanted) -> tuple[Tensors, Tensors]:
+        return rotate(call, False), ()
+
+    def to_save(self, call: RotaryCall, outputs: Tensors) -> RotaryCall:
+        """A rotation's gradient does not depend on what it turned."""
+        return call._replace(x=call.turns)
+
+    def backward(self, call: RotaryCall, kept: Tensors, d_outputs: Tensors, wanted: Wanted) -> Gradients:
+        return {"x": rotate(call._replace(x=d_outputs[0]), True)[0]}
+
+    def twin(self, call: RotaryCall) -> Tensors:
+        return (reference.rotary(*call),)
+
+    def twin_backward(self, call: RotaryCall, d_outputs: Tensors, wanted: Wanted) -> Gradients:
+        backwards = call.turns * call.turns.new_tensor([[1], [-1]])
+        return {"x": reference.rotary(d_outputs[0], backwards, call.n_rotated)}
+
+
+_rotary = _Rotary()
 
 
 def rotary(x: Tensor, turns: Tensor, n_rotated: int) -> Tensor:
@@ -34,6 +59,5 @@ def rotary(x: Tensor, turns: Tensor, n_rotated: int) -> Tensor:
 
     `turns` is float32 [B or 1, T, 2, D / 2]: each token's cosines, then its sines.
     """
-    if not runs_kernels(x):
-        return reference.rotary(x, turns, n_rotated)
-    return _Rotary.apply(x, turns, n_rotated) if needs_grad(x) else rotate(x, turns, n_rotated, False)
+    call = RotaryCall(x, turns, n_rotated)
+    return (_rotary(call) if runs_kernels(x) else _rotary.twin(call))[0]

@@ -1,35 +1,11 @@
-"""What the ops share in dealing with autograd, autocast and torch's random numbers."""
+"""What the ops share in preparing tensors: autocast, dropout's seed, and optional ones."""
 
 from typing import Any
 
 import torch
 from torch import Tensor
 
-
-def needs_grad(*tensors: Tensor | None) -> bool:
-    """If not, an op skips its autograd.Function and keeps nothing for a backward pass."""
-    if torch.autograd.forward_ad._current_level >= 0:
-        return True  # the Function refuses a tangent, where skipping it would drop one silently
-    if torch.is_grad_enabled():
-        for tensor in tensors:
-            if tensor is not None and tensor.requires_grad:
-                return True
-    return False
-
-
-def apply(function: type[torch.autograd.Function], *args: Any) -> Any:
-    if torch.compiler.is_compiling():
-        # torch.compile refuses one tensor passed twice, as in attention(x, x, x).
-        args = tuple(arg.view_as(arg) if isinstance(arg, Tensor) else arg for arg in args)
-    return function.apply(*args)
-
-
-def refuse_second_derivative(op: str) -> None:
-    if torch.is_grad_enabled():
-        raise RuntimeError(
-            f"the kernels of {op} have no second derivative (create_graph=True): "
-            'run the forward pass under tritonformer.backend("reference")'
-        )
+from .backends import active_transform
 
 
 def autocast_dtype(tensor: Tensor) -> torch.dtype | None:
@@ -51,6 +27,13 @@ def autocast(*tensors: Any) -> tuple[Any, ...]:
 def dropout_seed(probability: float, like: Tensor) -> Tensor | None:
     """Drawn by torch on the device, so that seeding, checkpointing and CUDA graphs treat it as their own."""
     return torch.randint(2**62, (1,), device=like.device) if probability > 0 else None
+
+
+def may_read(tensor: Tensor) -> bool:
+    """Whether the host may look at its values, and choose by them."""
+    if torch.compiler.is_compiling() or active_transform() or tensor.is_meta:
+        return False
+    return not (tensor.is_cuda and torch.cuda.is_current_stream_capturing())
 
 
 def empty_if(wanted: bool, like: Tensor | None, dtype: torch.dtype | None = None) -> Tensor | None:
