@@ -125,6 +125,20 @@ def test_left_padded_generation_equals_eager(work, name, cache, lengths):
     assert attention_calls(work) >= 4
 
 
+def test_a_left_padded_loss_equals_eager():
+    """The last padding token, which sees no key, predicts the first real one."""
+    ids, mask = padded_batch((6, 3), "left")
+    labels = ids.masked_fill(mask == 0, -100)
+    assert_close(*(model(ids, attention_mask=mask, labels=labels).loss for model in twins(*MODELS["llama"][:2])))
+
+
+def test_a_model_that_declares_sdpa_gets_no_mask_when_it_needs_none(monkeypatch):
+    monkeypatch.setattr("tritonformer.dropin.huggingface.mask_or_bias", None)
+    ids = padded_batch((6, 6))[0]
+    assert_close(*(model(ids).logits for model in twins(*MODELS["llama"][:2])))
+
+
+@pytest.mark.filterwarnings("ignore:Bloom will not run")
 def test_a_model_that_does_its_own_attention_keeps_its_masks():
     ids, mask = padded_batch((6, 3))
     ours, eager = twins("BloomForCausalLM", TOKENS | {"hidden_size": 32, "n_layer": 1, "n_head": 2})

@@ -177,3 +177,50 @@ def test_nested_tensors_go_to_torch():
     assert_close(*(module(x).unbind() for module in twins("LayerNorm", 16)))
     modules = twins("MultiheadAttention", 16, 2, batch_first=True)
     assert_close(*(module.eval()(x, x, x, need_weights=False)[0].unbind() for module in modules))
+
+
+@pytest.mark.filterwarnings("ignore:Support for mismatched")
+@pytest.mark.parametrize("padded", [False, True])
+@pytest.mark.parametrize("mode", ["training", "eval", "eval without gradients"])
+def test_a_mask_overrules_the_causal_hint_wherever_it_does_in_torch(mode, padded):
+    original = (
+        randomized(nn.TransformerEncoderLayer(16, 2, 32, 0.0, batch_first=True)).to(DEVICE).train(mode == "training")
+    )
+    distance = arange(9)[:, None] - arange(9)
+    options = {"src_mask": (distance < 0) | (distance > 2), "is_causal": True}
+    if padded:
+        options["src_key_padding_mask"] = arange(9) >= tensor([[9], [8]])
+    x = randn(2, 9, 16)
+    with torch.set_grad_enabled(mode != "eval without gradients"):
+        assert_close(tf.swap(copy.deepcopy(original))(x, **options), original(x, **options))
+
+
+def test_an_exported_swapped_layer_has_torchs_gradients(work):
+    original = randomized(nn.TransformerEncoderLayer(16, 2, 32, 0.0, batch_first=True)).to(DEVICE)
+    x = randn(2, 20, 16).requires_grad_()
+    exported = torch.export.export(tf.swap(copy.deepcopy(original)), (x,)).module()
+    results = []
+    for module in (exported, original):
+        module(x).sin().sum().backward()
+        results.append(({name: each.grad for name, each in module.named_parameters()}, x.grad))
+        x.grad = None
+    assert_close(*results)
+    assert {"attention_dkdv", "norm_backward", "feed_forward_backward"} <= set(work.launches)
+
+
+@pytest.mark.filterwarnings("ignore::torch.jit.TracerWarning", "ignore:.*deprecated")
+def test_older_tracers_work_or_name_the_limit():
+    layer, x = tf.swap(nn.TransformerEncoderLayer(16, 2, 32, 0.0).to(DEVICE)), randn(5, 2, 16)
+    with tf.backend("auto"):
+        assert_close(torch.jit.trace(layer, x)(-x), layer(-x))
+    for model in (layer, nn.Sequential(layer), nn.Sequential(layer.norm1)):
+        for tracer, name in ((torch.jit.script, "jit.script"), (torch.fx.symbolic_trace, "fx.symbolic_trace")):
+            with pytest.raises(RuntimeError, match=f"{name} cannot follow tritonformer"):
+                tracer(model)
+
+
+def test_global_hooks_see_the_layers_that_would_be_fused():
+    layer, called = tf.swap(nn.TransformerEncoderLayer(16, 2, 32, 0.0).to(DEVICE)), []
+    with nn.modules.module.register_module_forward_hook(lambda module, *_: called.append(module)):
+        layer(randn(3, 1, 16))
+    assert {layer.linear1, layer.dropout, layer.linear2} <= set(called)

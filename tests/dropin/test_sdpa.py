@@ -66,11 +66,12 @@ def test_dropping_everything():
     assert not sdpa(*heads(4, 7).values(), dropout_p=1.0).any()
 
 
-def test_nested_tensors_go_to_torch():
+def test_nested_tensors_go_to_torch_even_when_we_stand_in_its_place(monkeypatch):
     rows = [randn(length, 2, 8) for length in (3, 5)]
     x = torch.nested.nested_tensor(rows, layout=torch.jagged).transpose(1, 2)
-    for out, row in zip(sdpa(x, x, x).unbind(), rows, strict=True):
-        torch.testing.assert_close(out, torchs(*[row.transpose(0, 1)] * 3))
+    expected = [torchs(*[row.transpose(0, 1)] * 3) for row in rows]
+    monkeypatch.setattr(F, "scaled_dot_product_attention", sdpa)
+    torch.testing.assert_close(list(F.scaled_dot_product_attention(x, x, x).unbind()), expected)
 
 
 def test_mismatched_heads_need_enable_gqa():

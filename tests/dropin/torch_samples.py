@@ -6,14 +6,15 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.testing._internal.common_methods_invocations import op_db
 
 import tritonformer as tf
-from tests.support import DEVICE, assert_accurate
+from tests.support import DEVICE, assert_accurate, randn
 from tritonformer.accuracy.noise import attention_noise
 from tritonformer.dropin.sdpa import mask_or_bias
 
 
 def samples(name):
     (op,) = (op for op in op_db if op.name == f"nn.functional.{name}")
-    return op.sample_inputs(DEVICE, torch.float32)
+    for sample in op.sample_inputs("cpu", torch.float32):
+        yield sample.transform(lambda each: each.to(DEVICE) if isinstance(each, torch.Tensor) else each)
 
 
 def noise(upstream, query, key, value, attn_mask=None, is_causal=False, scale=None, enable_gqa=False):
@@ -47,7 +48,7 @@ def check_layer_norm(sample):
         for name, value in given.items():
             setattr(module, name, None if value is None else torch.nn.Parameter(value))
     x = sample.input.requires_grad_()
-    d_out = torch.randn_like(x)
+    d_out = randn(*x.shape)
     results = [
         (out := module(x), *torch.autograd.grad(out, [x, *module.parameters()], d_out)) for module in (ours, torchs)
     ]

@@ -1,16 +1,17 @@
 """An attention back end for Hugging Face transformers."""
 
-import sys
 import warnings
+from functools import cache
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from ..ops.attention import banded_attention
+from ..ops.tensors import may_read
+from .declarations import NAME, noting_declarations, trusts_flags
 from .sdpa import mask_or_bias
 
-NAME = "tritonformer"
 # Arguments that change the result, and that the kernels cannot honour.
 _REFUSED = ("indices", "block_indices", "head_mask")
 
@@ -63,7 +64,7 @@ def attention_forward(
     if attention_mask is not None:
         # It already holds causality and the window, at the positions that the cache knows and we do not.
         options = mask_or_bias(attention_mask[..., : key.shape[2]])
-    else:
+    elif not hasattr(module, "config") or trusts_flags(module.config):
         causal = getattr(module, "is_causal", True) if is_causal is None else is_causal
         window = None if sliding_window is None else (sliding_window - 1, sliding_window - 1)
         # A static cache's prefill has more slots than queries; a decoding step follows every key.
@@ -92,17 +93,29 @@ def attention_forward(
     return out.transpose(1, 2).contiguous(), None
 
 
-def register() -> None:
-    """Make attn_implementation="tritonformer" available. Needs transformers."""
-    from transformers import AttentionInterface, AttentionMaskInterface
+def make_mask(
+    *, config: Any = None, q_length: int, dtype: torch.dtype = torch.float32, **options: Any
+) -> Tensor | None:
+    """Eager attention's additive mask, unless a cheaper form is known to mean the same to this model."""
     from transformers.masking_utils import eager_mask, sdpa_mask
 
-    def make_mask(*args: Any, config: Any = None, **kwargs: Any) -> Tensor | None:
-        # A model that does its own attention never calls us, and would misread a boolean or missing mask.
-        modeling = sys.modules.get(type(config).__module__.replace(".configuration_", ".modeling_"))
-        calls_us = config is None or hasattr(modeling, "ALL_ATTENTION_FUNCTIONS")
-        return (sdpa_mask if calls_us else eager_mask)(*args, config=config, **kwargs)
+    if not trusts_flags(config):
+        return eager_mask(config=config, q_length=q_length, dtype=dtype, **options)
+    mask = sdpa_mask(config=config, q_length=q_length, dtype=dtype, **options)
+    # Under eager, a row that sees nothing is the mean of V. A loss or a convolution may read it.
+    if mask is None or (q_length > 1 and may_read(mask) and mask.any(-1).all()):
+        return mask
+    return torch.where(mask, mask.new_zeros((), dtype=dtype), torch.finfo(dtype).min)
+
+
+@cache
+def register() -> None:
+    """Make attn_implementation="tritonformer" available."""
+    from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedModel
 
     AttentionInterface.register(NAME, attention_forward)
     # Without a mask function of the same name, transformers would drop the padding.
     AttentionMaskInterface.register(NAME, make_mask)
+    PreTrainedModel.get_correct_attn_implementation = noting_declarations(
+        PreTrainedModel.get_correct_attn_implementation
+    )

@@ -7,6 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from .. import reference
+from ..nn.tracing import Untraceable
 from ..ops.attention import banded_attention
 
 
@@ -26,7 +27,7 @@ def _as_options(masks: list[Tensor]) -> dict[str, Any]:
     return {"mask": ~blocking[0] if blocking else None, "bias": sum(additive[1:], additive[0]) if additive else None}
 
 
-class MultiheadAttention(nn.MultiheadAttention):
+class MultiheadAttention(Untraceable, nn.MultiheadAttention):
     """torch's constructor, initialisation, state_dict and call.
 
     Pass `need_weights=False` to run the kernels. With torch's default of True the weights must exist anyway, so
@@ -56,6 +57,11 @@ class MultiheadAttention(nn.MultiheadAttention):
             extras.append(heads.new_zeros(shape))
         return torch.cat((heads, *extras), dim=2) if extras else heads
 
+    def _torch_may_fuse(self, query: Tensor) -> bool:
+        """Whether torch's fast path for inference, which reads the mask, might take this call."""
+        trains = self.training or (torch.is_grad_enabled() and any(each.requires_grad for each in self.parameters()))
+        return self.batch_first and query.dim() == 3 and not trains
+
     def forward(
         self,
         query: Tensor,
@@ -67,6 +73,7 @@ class MultiheadAttention(nn.MultiheadAttention):
         average_attn_weights: bool = True,
         is_causal: bool = False,
     ) -> tuple[Tensor, Tensor | None]:
+        self.refuse_proxy(query)
         if query.is_nested:
             rest = (key_padding_mask, need_weights, attn_mask, average_attn_weights, is_causal)
             return super().forward(query, key, value, *rest)
@@ -84,9 +91,9 @@ class MultiheadAttention(nn.MultiheadAttention):
         k, v = self._with_extra_slots(k, self.bias_k), self._with_extra_slots(v, self.bias_v)
         n_extra = k.shape[2] - n_keys
 
-        # is_causal says that attn_mask is causal. Only where torch reads the mask anyway does it show extra slots.
-        reads_mask = n_extra > 0 and attn_mask is not None and (need_weights or key_padding_mask is not None)
-        causal = bool(is_causal) and not reads_mask
+        # is_causal is a hint that attn_mask is causal, which torch takes only on its way to SDPA with no other mask.
+        reads_mask = need_weights or key_padding_mask is not None or self._torch_may_fuse(query)
+        causal = bool(is_causal) and (attn_mask is None or not reads_mask)
         masks = []
         if attn_mask is not None:
             _check_mask("attn_mask", attn_mask, (n_queries, n_keys), (n_batch * n_heads, n_queries, n_keys))
@@ -107,9 +114,7 @@ class MultiheadAttention(nn.MultiheadAttention):
             weights = weights.mean(1) if average_attn_weights else weights
         else:
             packed = None if n_extra else packed
-            heads = banded_attention(
-                q, k, v, packed=packed, causal=causal, top_left=True, dropout_p=dropout_p, **options
-            )
+            heads = banded_attention(q, k, v, qkv=packed, causal=causal, top_left=True, dropout_p=dropout_p, **options)
 
         if not batched:
             return self.out_proj(heads[0].transpose(0, 1).flatten(1)), None if weights is None else weights[0]

@@ -4,7 +4,6 @@ import math
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from ..ops.attention import banded_attention
@@ -82,7 +81,8 @@ def scaled_dot_product_attention(
 ) -> Tensor:
     """torch's signature and meaning. Tiles that `attn_mask` hides, by False, −inf or finfo.min, are skipped."""
     if query.is_nested:
-        return F.scaled_dot_product_attention(
+        # Not through torch.nn.functional, where a program may have put this very function.
+        return torch._C._nn.scaled_dot_product_attention(
             query, key, value, attn_mask, dropout_p, is_causal, scale=scale, enable_gqa=enable_gqa
         )
     options: dict[str, Any] = {"causal": is_causal, "top_left": True, "scale": scale, "dropout_p": dropout_p}

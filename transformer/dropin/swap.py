@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from ..nn.fusing import is_plain
 from ..nn.norm import LayerNorm, RMSNorm
+from ..nn.tracing import Untraceable
 from ..ops.feed_forward import feed_forward
 from .multihead import MultiheadAttention
 
@@ -33,12 +34,16 @@ def _feed_forward_of(layer: nn.TransformerEncoderLayer | nn.TransformerDecoderLa
     return feed_forward(x, up.weight, down.weight, up.bias, down.bias, activation=activation, dropout_p=dropout_p)
 
 
-class TransformerEncoderLayer(nn.TransformerEncoderLayer):
+class TransformerEncoderLayer(Untraceable, nn.TransformerEncoderLayer):
+    def forward(self, src: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+        self.refuse_proxy(src)
+        return super().forward(src, *args, **kwargs)
+
     def _ff_block(self, x: Tensor) -> Tensor:
         return self.dropout2(_feed_forward_of(self, x))
 
 
-class TransformerDecoderLayer(nn.TransformerDecoderLayer):
+class TransformerDecoderLayer(Untraceable, nn.TransformerDecoderLayer):
     def _ff_block(self, x: Tensor) -> Tensor:
         return self.dropout3(_feed_forward_of(self, x))
 

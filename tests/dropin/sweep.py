@@ -1,0 +1,118 @@
+"""Compare one architecture on our back end with eager: unpadded, padded on each side, and for a cached step."""
+
+import inspect
+import warnings
+from contextlib import suppress
+from functools import partial
+from typing import NamedTuple
+from unittest.mock import patch
+
+import torch
+from torch.utils._pytree import tree_leaves
+
+from tests.dropin import tiny_models
+from tritonformer.dropin import declarations, huggingface
+
+
+class Finding(NamedTuple):
+    """`outcome` is one of: on ours, own attention, refused, unbuilt; and the faults: differs, crashed, silent."""
+
+    outcome: str
+    detail: str = ""
+
+
+def _values(output):
+    leaves = tree_leaves(dict(output) if isinstance(output, dict) else output)
+    return [leaf for leaf in leaves if isinstance(leaf, torch.Tensor) and leaf.is_floating_point()]
+
+
+def _call(method, inputs, model):
+    torch.manual_seed(2)
+    return getattr(model, method)(**{name: value.to(model.device, copy=True) for name, value in inputs.items()})
+
+
+def _cached_step(inputs, model):
+    key = "decoder_input_ids" if "decoder_input_ids" in inputs else "input_ids"
+    inputs = {name: value.to(model.device) for name, value in inputs.items()}
+    earlier = inputs | {
+        name: inputs[name][:, :-1] for name in {key, key.replace("input_ids", "attention_mask")} & {*inputs}
+    }
+    name = "cache" if "cache" in inspect.signature(model.forward).parameters else "past_key_values"
+    cache = getattr(model(**earlier, use_cache=True), name)
+    assert cache is not None
+    return model(**inputs | {key: inputs[key][:, -1:], name: cache}, use_cache=True)
+
+
+def _scenarios(method, inputs):
+    yield "unpadded", partial(_call, method, inputs)
+    if method != "forward":
+        return
+    yield "cached step", partial(_cached_step, inputs)
+    source = next((inputs[name] for name in ("input_ids", "input_values", "input_features") if name in inputs), None)
+    if source is not None:
+        length = source.shape[-1 if "input_values" in inputs and "input_ids" not in inputs else 1]
+        mask = (torch.arange(length) < torch.tensor([[1], [0.6]]) * length).long()
+        for side, masked in (
+            ("right", inputs | {"attention_mask": mask}),
+            ("left", inputs | {"attention_mask": mask.flip(1)}),
+        ):
+            yield f"padded on the {side}", partial(_call, method, masked)
+        yield "padded cached step", partial(_cached_step, masked)
+
+
+def _expectations(eager):
+    """The scenarios that eager can run, with its results."""
+    found = []
+    for alternatives in tiny_models.candidate_calls(eager):
+        for method, inputs in alternatives:
+            before = len(found)
+            for name, run in _scenarios(method, inputs):
+                with suppress(Exception):
+                    found.append((f"{method}, {name}", run, _values(run(eager))))
+                if len(found) == before:
+                    break
+            if len(found) > before:
+                break
+    return [each for each in found if each[2] and not any(value.isnan().any() for value in each[2])]
+
+
+def _agree(ours, eager):
+    scale = eager.nan_to_num(0, 0, 0).abs().max().item() if eager.numel() else 0
+    return ours.shape == eager.shape and torch.allclose(ours, eager, rtol=1e-3, atol=1e-3 * min(scale, 1e3))
+
+
+def _compare(build, expectations):
+    name = "building"
+    with patch.object(huggingface, "banded_attention", wraps=huggingface.banded_attention) as calls:
+        try:
+            model = build()
+            for name, run, expected in expectations:
+                values = _values(run(model))
+                if len(values) != len(expected) or not all(map(_agree, values, expected)):
+                    return Finding("differs", name)
+        except Exception as error:
+            is_refusal = isinstance(error, NotImplementedError) and "tritonformer" in str(error)
+            return Finding("refused" if is_refusal else "crashed", f"{name}: {error!r}")
+    return Finding("on ours" if calls.called else "silent", f"{len(expectations)} scenarios")
+
+
+@torch.no_grad()
+def examine(kind, device="cpu", implementation="tritonformer"):
+    finding = Finding("unbuilt")
+    for sizes in tiny_models.RECIPES:
+        declarations._say_once.cache_clear()
+        with warnings.catch_warnings(record=True) as said, patch("huggingface_hub.constants.HF_HUB_OFFLINE", True):
+            warnings.simplefilter("always")
+            try:
+                model_class = tiny_models.model_class_of(kind)
+                build = partial(tiny_models.build, model_class, tiny_models.tiny_config(model_class, sizes), device)
+                expectations = _expectations(build("eager"))
+            except Exception:
+                continue
+            if expectations:
+                finding = _compare(partial(build, implementation), expectations)
+        if finding.outcome == "silent" and any("tritonformer" in str(each.message) for each in said):
+            return Finding("own attention")
+        if finding.outcome not in ("unbuilt", "silent"):  # two layers of a hybrid may both lack attention
+            break
+    return finding
