@@ -20,7 +20,7 @@ from torch import Tensor
 from triton.runtime.jit import KernelInterface
 
 import tritonformer as tf
-from tritonformer.generation import Generation, Sampling
+from tritonformer.nn.generation import Generation, Sampling
 
 from .markdown import publish, table
 from .offline.compilers import Compilers, compile_workload

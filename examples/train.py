@@ -12,9 +12,13 @@ import signal
 import sys
 import threading
 import time
+from array import array
+from collections.abc import Iterator
+from itertools import chain, islice
 from pathlib import Path
 from typing import Annotated, NamedTuple
 
+import numpy as np
 import torch
 import torch.distributed as dist
 import typer
@@ -23,34 +27,56 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
 from torch import Tensor, nn
 
 import tritonformer as tf
+from tritonformer.nn.saving import check_destination
 
 END = "<|endoftext|>"
+# Up to 2000 characters: the rest of a document, or else as far as a word's end, where tokens end too.
+PIECE = re.compile(r".{1,2000}\Z|.{0,1999}\S(?= \S)|.{2000}", re.DOTALL)
+PIECES_AT_ONCE = 256
 RANK, WORLD = int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1))
 
 
 class Corpus(NamedTuple):
-    """Documents packed end to end, and the document that each token belongs to."""
+    """Documents packed end to end, and the place at which each ends."""
 
     tokens: Tensor
-    documents: Tensor
+    ends: Tensor
 
     def windows(self, starts: Tensor, length: int, device: torch.device) -> dict[str, Tensor]:
         index = starts[:, None] + torch.arange(length)
-        ids = self.tokens[index].to(device)
-        return {"input_ids": ids, "labels": ids, "segment_ids": self.documents[index].to(device)}
+        ids, documents = self.tokens[index].to(device), torch.searchsorted(self.ends, index, right=True)
+        return {"input_ids": ids, "labels": ids, "segment_ids": documents.to(device)}
 
 
-def read_documents(file: Path) -> list[str]:
+class Piece(NamedTuple):
+    """Part of a document. A tokenizer needs some hundred bytes a character, so it gets a little at a time."""
+
+    text: str
+    is_first: bool
+    is_last: bool
+
+
+def read_text(file: Path) -> str:
     try:
-        text = file.read_text(encoding="utf-8-sig")
+        text = file.read_text(encoding="utf-8-sig").strip()
     except UnicodeDecodeError as error:
         raise ValueError(f"{file} is not UTF-8 text: {error}") from error
-    if not text.strip():
+    if "\0" in text:
+        raise ValueError(f"{file} is not UTF-8 text: it has zero bytes, as UTF-16 does")
+    if not text:
         raise ValueError(f"{file} is empty")
-    return re.split(r"\n\s*\n", text.strip())
+    return text
 
 
-def from_scratch(documents: list[str], length: int, width: int, layers: int) -> tuple[tf.Decoder, Tokenizer]:
+def pieces_of(text: str) -> Iterator[Piece]:
+    start = 0
+    for end, following in chain((gap.span() for gap in re.finditer(r"\n\s*\n", text)), [(len(text), 0)]):
+        for piece in PIECE.finditer(text, start, end):
+            yield Piece(piece[0], piece.start() == start, piece.end() == end)
+        start = following
+
+
+def from_scratch(text: str, length: int, width: int, layers: int) -> tuple[tf.Decoder, Tokenizer]:
     tokenizer = Tokenizer(models.BPE())
     tokenizer.pre_tokenizer, tokenizer.decoder = (
         pre_tokenizers.ByteLevel(add_prefix_space=False),
@@ -58,7 +84,7 @@ def from_scratch(documents: list[str], length: int, width: int, layers: int) -> 
     )
     alphabet = pre_tokenizers.ByteLevel.alphabet()
     trainer = trainers.BpeTrainer(vocab_size=512, special_tokens=[END], initial_alphabet=alphabet, show_progress=False)
-    tokenizer.train_from_iterator(documents, trainer)
+    tokenizer.train_from_iterator((piece.text for piece in pieces_of(text)), trainer)
     config = tf.Config(
         vocab_size=tokenizer.get_vocab_size(),
         context=max(length, 1024),
@@ -72,17 +98,25 @@ def from_scratch(documents: list[str], length: int, width: int, layers: int) -> 
     return tf.Decoder(config), tokenizer
 
 
-def split(
-    file: Path, documents: list[str], tokenizer: Tokenizer, config: tf.Config, length: int
-) -> tuple[Corpus, Corpus]:
+def encode(text: str, tokenizer: Tokenizer, config: tf.Config) -> Corpus:
+    tokens, ends, pieces = array("i"), array("q"), pieces_of(text)
+    while batch := list(islice(pieces, PIECES_AT_ONCE)):
+        encodings = tokenizer.encode_batch([piece.text for piece in batch], add_special_tokens=False)
+        for piece, encoding in zip(batch, encodings, strict=True):
+            tokens.extend((tokenizer.post_process(encoding) if piece.is_first else encoding).ids)
+            if piece.is_last:
+                tokens.extend(config.eos_token_ids[:1])
+                ends.append(len(tokens))
+    return Corpus(*(torch.from_numpy(np.asarray(numbers)) for numbers in (tokens, ends)))
+
+
+def split(file: Path, corpus: Corpus, length: int) -> tuple[Corpus, Corpus]:
     """The tokens to train on, and the last twentieth, held out."""
-    encoded = [[*encoding.ids, *config.eos_token_ids[:1]] for encoding in tokenizer.encode_batch(documents)]
-    tokens = torch.tensor([token for document in encoded for token in document])
-    owners = torch.repeat_interleave(torch.tensor([len(document) for document in encoded]))
+    tokens, ends = corpus
     if len(tokens) < 2 * length:
         raise ValueError(f"{file} is too short: it has {len(tokens)} tokens, and --length {length} needs {2 * length}")
     cut = len(tokens) - max(len(tokens) // 20, length)
-    return Corpus(tokens[:cut], owners[:cut]), Corpus(tokens[cut:], owners[cut:])
+    return Corpus(tokens[:cut], ends), Corpus(tokens[cut:], ends - cut)
 
 
 def loss_of(model: nn.Module, batch: dict[str, Tensor]) -> Tensor:
@@ -119,7 +153,8 @@ def main(
     """Train a decoder on FILE, in which blank lines separate the documents."""
     if out.exists() and any(out.iterdir()) and not overwrite:
         raise FileExistsError(f"{out} already exists and is not empty; pass --overwrite to save into it")
-    documents = read_documents(file)
+    check_destination(out)
+    text = read_text(file)
     device = torch.device(f"cuda:{os.environ.get('LOCAL_RANK', 0)}" if torch.cuda.is_available() else "cpu")
     if device.type == "cuda":
         torch.cuda.set_device(device)
@@ -127,13 +162,14 @@ def main(
     decoder, tokenizer = (
         (tf.load(model, dtype=torch.float32), tf.load_tokenizer(model))
         if model
-        else from_scratch(documents, length, width, layers)
+        else from_scratch(text, length, width, layers)
     )
     if not isinstance(decoder, tf.Decoder):
         raise ValueError(f"{model} is not a decoder")
     if length > (decoder.config.context or length):
         raise ValueError(f"--length {length} is more than the model's context of {decoder.config.context}")
-    training, held_out = split(file, documents, tokenizer, decoder.config, length)
+    training, held_out = split(file, encode(text, tokenizer, decoder.config), length)
+    del text
     out.mkdir(parents=True, exist_ok=True)
 
     trained: nn.Module = decoder.to(device).train()

@@ -1,11 +1,14 @@
+import threading
+
 import pytest
 import torch
 from torch.fx.experimental.proxy_tensor import make_fx
 
 import tritonformer as tf
+from benchmarks.counts import measure
 from tests.support import DEVICE, arange, forbid_host_reads, padded_batch, tensor, tiny
-from tritonformer.generation import Generation, Sampling
 from tritonformer.nn.config import CHOICES
+from tritonformer.nn.generation import Generation, Sampling
 
 both_stacks = pytest.mark.parametrize("stack", [tf.Decoder, tf.EncoderDecoder])
 
@@ -86,6 +89,82 @@ def test_a_seed_repeats_and_a_training_model_generates_without_dropout():
         )
     assert torch.equal(first, again) and not torch.equal(first, other)
     assert all(module.training for module in model.modules())
+
+
+class Adapted(torch.nn.Module):
+    """As LoRA wraps a layer. Like any new module, it starts in training mode."""
+
+    def __init__(self, layer):
+        super().__init__()
+        self.layer, self.dropout = layer, torch.nn.Dropout(0.5)
+
+    def forward(self, x):
+        return self.layer(x) + self.layer(self.dropout(x))
+
+
+@both_stacks
+def test_no_dropout_in_an_adapter_added_in_eval_mode_or_in_a_training_model(stack):
+    model, ids = varied(stack, dropout=0.5, attention_dropout=0.5, ffn_dropout=0.5), padded_batch((3, 3))[0]
+    for attention in [module for module in model.modules() if hasattr(module, "qkv")]:
+        attention.qkv = Adapted(attention.qkv)
+    first = model.generate(ids, max_new_tokens=4)
+    assert torch.equal(first, model.train().generate(ids, max_new_tokens=4))
+    assert torch.equal(first, model.eval().generate(ids, max_new_tokens=4))
+
+
+def test_another_thread_goes_on_training_meanwhile():
+    model, ids, seen = varied(tf.Decoder, dropout=0.5).train(), padded_batch((3, 3))[0], []
+
+    def train():
+        first, second = (model(ids).logits for _ in range(2))
+        seen.append(all(m.training for m in model.modules()) and first.requires_grad and not first.equal(second))
+
+    def meanwhile(*_):
+        if threading.current_thread() is threading.main_thread():
+            (thread := threading.Thread(target=train)).start()
+            thread.join()
+
+    with tf.backend("reference"), model.trunk.blocks[0].register_forward_hook(meanwhile):
+        model.generate(ids, max_new_tokens=3)
+    assert seen == [True] * 3
+
+
+@pytest.mark.parametrize(
+    "mode", [torch.inference_mode, lambda: torch.autocast(DEVICE, torch.bfloat16)], ids=["inference", "autocast"]
+)
+def test_a_stream_keeps_the_modes_in_which_it_was_made(mode):
+    model, ids = varied(tf.Decoder), padded_batch((3, 3))[0]
+    with mode():
+        expected, made_inside = model.generate(ids, max_new_tokens=3), model.stream(ids, max_new_tokens=3)
+    assert torch.equal(torch.stack(list(made_inside), 1), expected)
+    expected, made_outside = model.generate(ids, max_new_tokens=3), model.stream(ids, max_new_tokens=3)
+    with mode():
+        assert torch.equal(torch.stack(list(made_outside), 1), expected)
+
+
+@pytest.mark.parametrize("method", ["generate", "stream"])
+@pytest.mark.parametrize("options", [{}, {"temperature": 1.0, "top_k": 5}, {"eos_token_id": 0}])
+def test_nan_logits_are_an_error(method, options):
+    model = varied(tf.Decoder)
+    model.head.projection.weight.data[7, 0] = torch.nan
+    with tf.backend("reference"), pytest.raises(ValueError, match="logits are NaN"):
+        next(iter(getattr(model, method)(tensor([[1, 2]]), max_new_tokens=3, **options)))
+
+
+@pytest.mark.parametrize(
+    ("stack", "positions"), [(tf.Decoder, "alibi"), (tf.Decoder, "rotary"), (tf.EncoderDecoder, "t5")]
+)
+def test_on_the_reference_tokens_cost_the_same_whatever_the_limit(stack, positions):
+    model, (ids, mask) = varied(stack, positions=positions, context=None), padded_batch((2, 5), "left")
+    ids, mask = (torch.nn.functional.pad(each, (0, 9)) for each in (ids, mask))  # wider than the cache
+    expected, costs = model.generate(ids, mask, max_new_tokens=4), []
+    with tf.backend("reference"):
+        assert torch.equal(model.generate(ids, mask, max_new_tokens=4), expected)
+        for limit in (4, 8000):
+            generation = Generation(model, ids, mask, limit, Sampling(), None, None)
+            costs.append(measure(lambda generation=generation: [generation.step() for _ in range(3)]).flops)
+            assert torch.equal(generation.tokens[:, :4], expected)
+    assert costs[0] == costs[1]
 
 
 @both_stacks

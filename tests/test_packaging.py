@@ -1,3 +1,4 @@
+import ast
 import shutil
 import subprocess
 import sys
@@ -63,3 +64,23 @@ def test_both_commands_run_when_installed_outside_the_checkout(tmp_path, source)
         run(command, "generate", "The capital of France is", *arguments, **options)
         == "The capital of France is the capital\n"
     )
+
+
+LAYERS = [
+    {"reference", "storage", "kernels"},
+    {"ops"},
+    {"nn", "accuracy"},
+    {"checkpoints", "dropin"},
+    {"cli", "huggingface"},
+]
+
+
+def test_imports_point_one_way():
+    level = {name: number for number, layer in enumerate(LAYERS) for name in layer}
+    for name in level:
+        for path in [*(ROOT / "transformer" / name).rglob("*.py"), *(ROOT / "transformer").glob(f"{name}.py")]:
+            depth = len(path.relative_to(ROOT / "transformer").parts)
+            for node in ast.walk(ast.parse(path.read_text(encoding="utf-8"))):
+                if isinstance(node, ast.ImportFrom) and node.level == depth:
+                    imported = {node.module.partition(".")[0]} if node.module else {each.name for each in node.names}
+                    assert all(level[other] < level[name] for other in imported), (path, imported)

@@ -3,6 +3,7 @@ import runpy
 import signal
 import subprocess
 import sys
+import tracemalloc
 from pathlib import Path
 
 import pytest
@@ -54,8 +55,13 @@ def test_windows_line_ends_and_a_byte_order_mark_change_nothing(train):
 
 @pytest.mark.parametrize(
     ("content", "message"),
-    [(b" \r\n", "is empty"), (b"Hello.", "is too short"), (TEXT.encode("utf-16"), "is not UTF-8")],
-    ids=["empty", "short", "utf-16"],
+    [
+        (b" \r\n", "is empty"),
+        (b"Hello.", "is too short"),
+        (TEXT.encode("utf-16"), "is not UTF-8"),
+        ("plain text".encode("utf-16-le"), "is not UTF-8"),
+    ],
+    ids=["empty", "short", "utf-16", "utf-16 without a mark"],
 )
 def test_a_bad_file_is_named(train, tmp_path, content, message):
     with pytest.raises(ValueError, match=f"text.txt {message}"):
@@ -68,6 +74,30 @@ def test_a_folder_in_use_is_overwritten_only_when_asked(train):
     with pytest.raises(FileExistsError, match="--overwrite"):
         train(TEXT.encode())
     assert not torch.equal(train(TEXT.encode(), overwrite=True, seed=1)["embedding.weight"], first["embedding.weight"])
+
+
+def test_a_folder_of_transformers_is_refused_before_training(train, tmp_path, capsys):
+    (tmp_path / "model").mkdir()
+    (tmp_path / "model" / "config.json").write_text('{"model_type": "gpt2"}')
+    with pytest.raises(FileExistsError, match="another format"):
+        train(TEXT.encode(), overwrite=True)
+    assert not held_out_losses(capsys.readouterr().out)
+
+
+def test_long_documents_are_tokenized_in_pieces_to_the_same_tokens_in_little_memory():
+    script, documents = runpy.run_path(SCRIPT), [TEXT.replace("\n\n", " ") * 100, "Short.", "x" * 1999]
+    model, tokenizer = script["from_scratch"](TEXT, 16, 32, 1)
+    text = "\n\n".join(documents)
+    assert max(len(piece.text) for piece in script["pieces_of"](text + "y" * 9000)) <= 2000
+    tracemalloc.start()
+    corpus = script["encode"](text, tokenizer, model.config)
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    expected = [[*encoding.ids, *model.config.eos_token_ids] for encoding in tokenizer.encode_batch(documents)]
+    assert [part.tolist() for part in corpus.tokens.tensor_split(corpus.ends[:-1])] == expected
+    assert peak < 2 * corpus.tokens.nbytes + 2**20
+    window = corpus.windows(corpus.ends[:1] - 1, 3, "cpu")
+    assert window["segment_ids"].tolist() == [[0, 1, 1]]
 
 
 def test_a_rank_makes_its_gpu_current_before_it_uses_it(train, monkeypatch):

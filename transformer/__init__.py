@@ -4,8 +4,8 @@ Importing this package does not import Triton, so a program can still set TRITON
 """
 
 from . import huggingface, reference
-from .checkpoints.files import CheckpointError
-from .checkpoints.loading import load, load_tokenizer
+from .checkpoints.loading import load
+from .checkpoints.tokenizer import load_tokenizer
 from .dropin.multihead import MultiheadAttention
 from .dropin.sdpa import scaled_dot_product_attention
 from .dropin.swap import swap
@@ -17,6 +17,7 @@ from .ops.backends import backend
 from .ops.cross_entropy import linear_cross_entropy
 from .ops.feed_forward import feed_forward
 from .ops.norm import layer_norm, rms_norm
+from .storage import CheckpointError
 
 __all__ = [
     "CheckpointError",

@@ -7,7 +7,11 @@ from safetensors.torch import load_file, save_file
 
 import tritonformer as tf
 from tests.support import DEVICE, assert_close, padded_batch, randomized, tensor
+from tritonformer.checkpoints import hub_format
+from tritonformer.checkpoints.fields import Known
+from tritonformer.checkpoints.generation_config import GENERATION
 from tritonformer.checkpoints.hub_format import FAMILIES
+from tritonformer.storage import read_optional_json
 
 TOKENS = {"vocab_size": 50, "pad_token_id": 0, "bos_token_id": 1, "eos_token_id": 2}
 SIZES = TOKENS | {"hidden_size": 24, "num_hidden_layers": 2, "num_attention_heads": 3, "intermediate_size": 40}
@@ -131,6 +135,15 @@ def test_an_output_weight_that_differs_overrules_a_config_that_says_tied(tmp_pat
         ("gpt2", {"n_layer": 10**9}, "weights are missing"),
         ("gpt2", {"n_inner": 7}, r"c_fc.weight has shape \(24, 96\)"),
         ("gpt2", {"n_embd": "wide"}, "width must be a positive integer"),
+        ("gpt2", {"layer_norm_epsilon": -1}, "norm_eps must be a number of at least 0"),
+        ("gpt2", {"layer_norm_epsilon": "1e-5"}, "norm_eps must be a number"),
+        ("gpt2", {"num_hidden_layers": 1}, "unknown field num_hidden_layers"),
+        ("gpt2", {"repetition_penalty": 1.2}, "sets repetition_penalty to 1.2"),
+        ("bert", {"auto_map": {"AutoModel": "own.Model"}}, "auto_map"),
+        ("bert sequences", {"problem_type": "regression"}, "problem_type"),
+        ("llama", {"is_causal": False}, "sets is_causal to False"),
+        ("llama", {"attention_bias": "false"}, "attention_bias must be True or False"),
+        ("llama", {"rope_parameters": {"rope_type": "default", "mscale": 2}}, "unknown field mscale"),
         ("bert", {"position_embedding_type": "relative_key"}, "position_embedding_type"),
         ("llama", {"rope_parameters": {"rope_type": "yarn", "factor": 2}}, "'yarn' is not implemented"),
         ("llama 3", {"tie_word_embeddings": False}, "lm_head.weight is missing"),
@@ -141,6 +154,91 @@ def test_what_cannot_be_run_faithfully_is_refused(tmp_path, name, changes, messa
     edit_config(tmp_path, **changes)
     with pytest.raises(tf.CheckpointError, match=message):
         tf.load(tmp_path)
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_every_field_that_transformers_knows_is_known_here(family):
+    fields = transformers.AutoConfig.for_model(family).to_dict()
+    known = hub_format._IN_ANY_CONFIG | Known(FAMILIES[family].defaults) | FAMILIES[family].others
+    for known_here, names in ((known, fields), (GENERATION, transformers.GenerationConfig().to_dict())):
+        assert not set(names) - {*known_here.honoured, *known_here.fixed, *known_here.harmless}
+
+
+@pytest.mark.parametrize(
+    ("file", "fields", "name"),
+    [
+        ("config.json", {"new_idea": 1}, "new_idea"),
+        ("generation_config.json", {"suppress_tokens": [3]}, "suppress_tokens"),
+        ("generation_config.json", {"new_idea": 1}, "new_idea"),
+        ("adapter_config.json", {"r": 8}, "adapter_config.json"),
+    ],
+)
+def test_a_refusal_names_what_to_ignore(tmp_path, file, fields, name):
+    theirs, ids = saved(tmp_path, *MODELS["gpt2"]), padded_batch([5])[0]
+    (tmp_path / file).write_text(json.dumps(read_optional_json(tmp_path / file) | fields))
+    with pytest.raises(tf.CheckpointError, match=rf"{file}.*ignore=\['{name}'\]"):
+        tf.load(tmp_path)
+    assert_close(tf.load(tmp_path, device=DEVICE, ignore=[name])(ids).logits, theirs(ids).logits)
+
+
+def sentence_model(folder, **files):
+    theirs = saved(folder, "BertModel", SIZES)
+    kinds = {"Transformer": "", "Pooling": "1_Pooling"}
+    modules = [{"type": f"sentence_transformers.models.{kind}", "path": path} for kind, path in kinds.items()]
+    (folder / "1_Pooling").mkdir()
+    for name, content in ({"modules": modules, "1_Pooling/config": {"pooling_mode": "mean"}} | files).items():
+        (folder / f"{name}.json").write_text(json.dumps(content))
+    return theirs
+
+
+@pytest.mark.parametrize(
+    "files", [{"sentence_bert_config": {"max_seq_length": 6}}, {"tokenizer_config": {"model_max_length": 6}}]
+)
+def test_a_sentence_model_ends_where_sentence_transformers_cuts_off(tmp_path, files):
+    theirs, ids = sentence_model(tmp_path, **files), padded_batch([7])[0]
+    model = tf.load(tmp_path, device=DEVICE)
+    assert_close(model(ids[:, :6]).embedding, theirs(ids[:, :6]).last_hidden_state.mean(1))
+    with pytest.raises(ValueError, match="7 tokens, but the model's context is 6"):
+        model(ids)
+    assert tf.load(tmp_path, ignore=["max_seq_length"]).config.context == 512
+
+
+@pytest.mark.parametrize(
+    ("files", "message"),
+    [
+        ({"config_sentence_transformers": {"default_prompt_name": "query"}}, "default_prompt_name"),
+        ({"config_sentence_transformers": {"truncate_dim": 8}}, "truncate_dim"),
+        ({"sentence_bert_config": {"query_length": 8}}, "unknown field query_length"),
+        ({"1_Pooling/config": {"pooling_mode": "mean", "include_prompt": False}}, "include_prompt"),
+        ({"1_Pooling/config": {"pooling_mode_max_tokens": True}}, "'max_tokens' is not implemented"),
+        ({"modules": [{"type": "sentence_transformers.models.Dense"}]}, "Dense"),
+    ],
+)
+def test_what_else_sentence_transformers_would_do_is_refused(tmp_path, files, message):
+    sentence_model(tmp_path, **files)
+    with pytest.raises(tf.CheckpointError, match=message):
+        tf.load(tmp_path)
+
+
+def test_a_tokenizer_needs_no_tokenizer_json_and_may_be_asked_for_lower_case(tmp_path):
+    sentence_model(tmp_path, tokenizer_config={"do_lower_case": False}, sentence_bert_config={})
+    with pytest.raises(FileNotFoundError, match="has no tokenizer"):
+        tf.load_tokenizer(tmp_path)
+    (tmp_path / "vocab.txt").write_text("[PAD]\n[UNK]\n[CLS]\n[SEP]\n[MASK]\nCat\ncat\n")
+    assert tf.load_tokenizer(tmp_path).encode("Cat").ids == [2, 5, 3]
+    (tmp_path / "sentence_bert_config.json").write_text('{"do_lower_case": true}')
+    assert tf.load_tokenizer(tmp_path).encode("Cat").ids == [2, 6, 3]
+
+
+@pytest.mark.parametrize("name", ["llama", "gpt2"])
+def test_rows_packed_by_their_positions_are_kept_apart(tmp_path, name):
+    theirs, ids = saved(tmp_path, *MODELS[name]), padded_batch([9])[0]
+    positions = tensor([[0, 1, 2, 3, 0, 1, 0, 1, 2]])
+    ours, labels = tf.load(tmp_path, device=DEVICE), ids.masked_fill(positions == 0, -100)
+    expected = theirs(ids, position_ids=positions, labels=labels, use_cache=False)
+    assert_close(ours(ids, position_ids=positions).logits, expected.logits)
+    assert_close(ours(ids, position_ids=positions, labels=labels).loss, expected.loss)
+    assert_close(expected.logits[:, 6:], theirs(ids[:, 6:]).logits)
 
 
 def test_t5_is_refused_in_float16(tmp_path):

@@ -1,12 +1,18 @@
 import json
 import os
+import shutil
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
 import torch
+from safetensors import SafetensorError
+from tokenizers import Tokenizer, models
 
 import tritonformer as tf
 from tests.support import DEVICE, tensor, tiny
+from tritonformer.checkpoints import native
+from tritonformer.nn import saving
 
 
 def assert_same(loaded, model):
@@ -62,6 +68,94 @@ def test_an_interrupted_save_leaves_the_earlier_model_whole(tmp_path, monkeypatc
     assert set(tmp_path.iterdir()) == before
 
 
+def save_numbered(folder, n_layers):
+    """Its tokenizer's one word is its number of layers."""
+    tiny(tf.Decoder, n_layers=n_layers).save(folder, Tokenizer(models.WordLevel({str(n_layers): 0}, str(n_layers))))
+
+
+def assert_whole(folder):
+    n_layers = tf.load(folder).config.n_layers
+    assert tf.load_tokenizer(folder).get_vocab() == {str(n_layers): 0}
+    return n_layers
+
+
+def assert_tidy(folder):
+    names = sorted(path.name for path in folder.iterdir())
+    assert names == ["config.json", json.loads((folder / "config.json").read_text())["weights"], "tokenizer.json"]
+
+
+@pytest.mark.parametrize("n_renames", range(4))
+def test_a_save_stopped_at_any_rename_leaves_one_whole_model(tmp_path, monkeypatch, n_renames):
+    folder, killed, replace, renames = tmp_path / "model", tmp_path / "killed", os.replace, iter(range(99))
+    save_numbered(folder, 1)
+
+    def stop(*paths):
+        if next(renames) == n_renames:
+            shutil.copytree(folder, killed)  # what kill -9 would leave; Ctrl-C goes on to tidy up
+            raise KeyboardInterrupt
+        replace(*paths)
+
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(os, "replace", stop)
+        save_numbered(folder, 2)
+    for stopped in (folder, killed):
+        n_layers = assert_whole(stopped)
+        assert n_layers == (2 if n_renames == 3 else 1)
+        tiny(tf.Decoder, n_layers=n_layers).save(stopped)  # with no tokenizer, so the one there must stay
+        assert_whole(stopped)
+        assert_tidy(stopped)
+
+
+def test_loading_while_a_save_switches_gives_the_new_model(tmp_path, monkeypatch):
+    save_numbered(tmp_path, 1)
+    read_tensors, saves = native.read_tensors, [2]
+
+    def overtaken(*args):
+        if saves:
+            save_numbered(tmp_path, saves.pop())
+        return read_tensors(*args)
+
+    monkeypatch.setattr(native, "read_tensors", overtaken)
+    assert assert_whole(tmp_path) == 2
+
+
+def test_saves_at_the_same_time_leave_one_whole_model(tmp_path):
+    with ThreadPoolExecutor(3) as threads:
+        list(threads.map(save_numbered, [tmp_path] * 9, [1, 2, 3] * 3))
+    assert_whole(tmp_path)
+    assert_tidy(tmp_path)
+
+
+def test_a_full_disk_gets_a_message_and_loses_nothing(tmp_path, monkeypatch):
+    def fill_disk(weights, path):
+        path.write_bytes(b"half")
+        raise SafetensorError("I/O error: No space left on device (os error 28)")
+
+    save_numbered(tmp_path, 1)
+    monkeypatch.setattr(saving, "save_file", fill_disk)
+    with pytest.raises(OSError, match=r"earlier model there is unchanged.*No space left"):
+        save_numbered(tmp_path, 2)
+    assert assert_whole(tmp_path) == 1
+    assert_tidy(tmp_path)
+
+
+def test_a_wrapped_layer_is_to_be_merged_first(tmp_path):
+    attention = (model := tiny(tf.Decoder)).trunk.blocks[0].attention
+    attention.qkv = torch.nn.ModuleDict({"base_layer": attention.qkv, "lora_A": torch.nn.Linear(32, 2)})
+    with pytest.raises(tf.CheckpointError, match="merge the adapters"):
+        model.save(tmp_path)
+
+
+@pytest.mark.parametrize("value", [-1, "1e-5", None])
+def test_an_epsilon_that_is_no_epsilon_is_refused(tmp_path, value):
+    tiny(tf.Decoder).save(tmp_path)
+    description = json.loads((tmp_path / "config.json").read_text())
+    description["config"]["norm_eps"] = value
+    (tmp_path / "config.json").write_text(json.dumps(description))
+    with pytest.raises(tf.CheckpointError, match="norm_eps must be a number"):
+        tf.load(tmp_path)
+
+
 def test_another_format_is_never_overwritten(tmp_path):
     (tmp_path / "config.json").write_text('{"model_type": "gpt2"}')
     with pytest.raises(FileExistsError, match="another format"):
@@ -71,7 +165,7 @@ def test_another_format_is_never_overwritten(tmp_path):
 def test_what_could_not_be_loaded_is_never_written(tmp_path):
     model = tiny(tf.Decoder)
     model.trunk.adapter = torch.nn.Linear(2, 2)
-    with pytest.raises(tf.CheckpointError, match=r"no place for the weight trunk\.adapter"):
+    with pytest.raises(tf.CheckpointError, match=r"no place for the weight trunk\.adapter.*merge"):
         model.save(tmp_path)
     assert not list(tmp_path.iterdir())
 

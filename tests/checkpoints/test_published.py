@@ -75,3 +75,22 @@ def test_minilm_embeds_a_sentence(work):
         model(ids).embedding[0, :4], tensor([-0.034477, 0.031023, 0.006735, 0.026109]), rtol=0, atol=1e-5
     )
     assert work.launches["attention_decode"] == 6
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "name",
+    ["google/flan-t5-small", "dslim/bert-base-NER", "distilbert/distilgpt2", "HuggingFaceTB/SmolLM2-135M-Instruct"],
+)
+def test_tokens_equal_auto_tokenizers(name):
+    ours, theirs = tf.load_tokenizer(name), transformers.AutoTokenizer.from_pretrained(name)
+    for text in ("Answer: ", "  Café 123\n\nDon't </s> [MASK] 你好 ", "word " * 600):
+        assert ours.encode(text).ids == theirs(text).input_ids
+
+
+def test_minilm_takes_no_more_tokens_than_it_was_made_for():
+    model, tokenizer, ids = opened("sentence-transformers/all-MiniLM-L6-v2", "word " * 434)
+    with pytest.raises(ValueError, match="436 tokens, but the model's context is 256"):
+        model(ids)
+    tokenizer.enable_truncation(model.config.context)
+    assert len(tokenizer.encode("word " * 434)) == 256

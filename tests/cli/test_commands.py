@@ -5,11 +5,12 @@ from functools import partial
 
 import pytest
 import torch
-from tokenizers import Tokenizer, models, pre_tokenizers
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
 import tritonformer as tf
 from tests.support import environment_without_interpreter, tensor, tiny
 from tritonformer.cli import main
+from tritonformer.cli.generate import text_of
 from tritonformer.cli.terminal import printable
 
 WORDS = ["[UNK]", "[MASK]", "[red]", "$x^$", "\x1b[2J", *(f"w{number}" for number in range(45))]
@@ -80,6 +81,29 @@ def test_generate_prints_the_text_and_what_ran_it(work, run, save, stack, backen
     assert status == 0 and said in notes and bool(work.launches) == (backend == "triton")
     new = [WORDS[token] for token in model.generate(tensor([[6, 7]]), max_new_tokens=3)[0]]
     assert output == printable(" ".join(["w1", "w2", *new] if stack is tf.Decoder else new)) + "\n"
+
+
+@pytest.mark.parametrize(
+    ("tokens", "pieces"),
+    [
+        (["▁a", "<0x0A>", "<0xF0>"], ["a", "\n", "\ufffd"]),
+        (["▁a", "<0x0A>", "<0xF0>", "▁a"], ["a", "\n", "\ufffd a", ""]),
+        (["▁a", "<0xC3>", "<0xA9>", "▁a"], ["a", "é", " a", ""]),
+    ],
+)
+def test_text_streams_through_stray_and_split_bytes(tokens, pieces):
+    tokenizer = Tokenizer(models.WordLevel({token: number for number, token in enumerate(set(tokens))}, "▁a"))
+    steps = [decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse(), decoders.Strip(" ", 1, 0)]
+    tokenizer.decoder = decoders.Sequence(steps)
+    assert list(text_of(map(tokenizer.token_to_id, tokens), tokenizer)) == pieces
+
+
+def test_attend_replaces_a_file_only_when_asked(run, save, tmp_path):
+    (tmp_path / "map.png").write_text("mine")
+    arguments = ("attend", "w1", *save(tf.Encoder)[1], "--out", str(tmp_path / "map.png"))
+    status, _, notes = run(*arguments)
+    assert status == 1 and "--overwrite" in notes and (tmp_path / "map.png").read_text() == "mine"
+    assert run(*arguments, "--overwrite")[0] == 0 and (tmp_path / "map.png").read_bytes().startswith(b"\x89PNG")
 
 
 def test_a_seed_repeats_a_sample(run, save):

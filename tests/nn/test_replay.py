@@ -12,8 +12,8 @@ import torch
 
 import tritonformer as tf
 from tests.support import DEVICE, padded_batch, tiny
-from tritonformer import generation
-from tritonformer.nn import replay
+from tritonformer.nn import generation, replay
+from tritonformer.nn.modes import Modes
 
 
 class FakeCuda:
@@ -80,7 +80,7 @@ def cuda(monkeypatch):
     monkeypatch.setattr(replay, "torch", SimpleNamespace(**vars(torch) | {"cuda": fake}))
     monkeypatch.setattr(replay, "_streams", [])
     monkeypatch.setattr(replay, "_idle", type(replay._idle)(replay._idle.default_factory))
-    monkeypatch.setattr(generation, "_has_graphs", lambda device: True)
+    monkeypatch.setattr(generation, "_can_replay", lambda model: True)
     monkeypatch.setattr(generation.Generation, "step", step)
     with tf.backend("reference"):
         yield fake
@@ -140,12 +140,13 @@ def test_the_capture_compiles_nothing(cuda, autocast):
     compiled, x, states = torch.compile(lambda x: x @ x, backend="eager"), torch.ones(2, 2, device=DEVICE), []
 
     def step():
-        with torch.compiler.set_stance("fail_on_recompile" if cuda.capturing.locked() else "default"):
+        with modes.entered(), torch.compiler.set_stance("fail_on_recompile" if cuda.capturing.locked() else "default"):
             states.append((compiled(x).dtype, torch.is_autocast_cache_enabled()))
 
-    with torch.autocast(DEVICE, torch.bfloat16, autocast), replay.replaying(step, x.device):
-        assert states == [(torch.bfloat16 if autocast else torch.float32, False)] * 2
-        assert torch.is_autocast_cache_enabled()
+    with torch.autocast(DEVICE, torch.bfloat16, autocast):
+        modes = Modes(torch.nn.Dropout(), x.device)
+        with replay.replaying(step, x.device):
+            assert states == [(torch.bfloat16 if autocast else torch.float32, False)] * 2
 
 
 def test_a_step_that_cannot_be_captured_names_the_way_out(cuda):

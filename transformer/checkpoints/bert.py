@@ -1,13 +1,17 @@
 from ..nn.stacks import Encoder
-from .family import Family, Fields, activation_named
-from .files import CheckpointError
+from .family import Family, activation_named
+from .fields import Fields, Known, refusal
 
 
 def _configure(theirs: Fields) -> Fields:
     dropout = theirs["hidden_dropout_prob"]
     n_labels = len(theirs["id2label"]) if theirs.get("id2label") else theirs["num_labels"]
-    if theirs.get("problem_type") == "regression" and n_labels > 1:
-        raise CheckpointError("problem_type regression is implemented for one label only")
+    problem = theirs.get("problem_type")
+    if problem is not None and (problem == "regression") != (n_labels == 1):
+        raise refusal(
+            f"problem_type {problem} with {n_labels} labels is not implemented: one label means regression",
+            "problem_type",
+        )
     return {
         "vocab_size": theirs["vocab_size"],
         "context": theirs["max_position_embeddings"],
@@ -57,7 +61,16 @@ BERT = Family(
         "num_labels": 2,
         "tie_word_embeddings": True,
     },
-    fixed={"position_embedding_type": "absolute", "is_decoder": False, "add_cross_attention": False},
+    others=Known(
+        fixed={"position_embedding_type": "absolute", "is_decoder": False, "is_causal": False},
+        harmless=(
+            # Google's own checkpoints have these, and transformers has never read them.
+            *("directionality", "pooler_type", "pooler_size_per_head", "pooler_num_attention_heads"),
+            *("pooler_fc_size", "pooler_num_fc_layers"),
+            # What a CrossEncoder does to the logits afterwards.
+            *("sbert_ce_default_activation_function", "sentence_transformers"),
+        ),
+    ),
     configure=_configure,
     modules={
         "embedding": "embeddings.word_embeddings",

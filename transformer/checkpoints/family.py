@@ -3,15 +3,13 @@
 import re
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any
 
 import torch
 from torch import Tensor
 
 from ..nn.model import Model
-from .files import CheckpointError
-
-Fields = dict[str, Any]
+from ..storage import CheckpointError
+from .fields import Fields, Known
 
 _ACTIVATIONS = {
     "relu": "relu",
@@ -36,8 +34,8 @@ class Family:
     """
     Attributes:
         heads: our head for each of the family's `architectures`.
-        defaults: transformers' values for the fields that a config.json may omit.
-        fixed: fields that change the maths, with the only value that is implemented.
+        defaults: transformers' values for the fields that `configure` reads, which a config.json may omit.
+        others: the family's other fields.
         configure: our Config's fields, from theirs.
         modules: for each of our modules, theirs. `#` is the layer; several are concatenated.
         output_weight: their name for the vocabulary projection, which a tied checkpoint may omit.
@@ -49,7 +47,7 @@ class Family:
     stack: Callable[..., Model]
     heads: dict[str, str]
     defaults: Fields
-    fixed: Fields
+    others: Known
     configure: Callable[[Fields], Fields]
     modules: dict[str, str | tuple[str, ...]]
     output_weight: str = "lm_head.weight"

@@ -1,31 +1,19 @@
 """Finding a checkpoint's files and opening them."""
 
-import json
-from os import PathLike
 from pathlib import Path
 from typing import Any
 
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
-Source = str | PathLike[str]
+from ..storage import CheckpointError, Source, existing, read_json
+
+# A branch may move between the downloads of a config, its weights and its tokenizer, so it is looked up once.
+_commits: dict[tuple[str, str | None], str] = {}
 
 
-class CheckpointError(ValueError):
-    """A checkpoint is damaged, or holds something that cannot be run faithfully."""
-
-
-def folder_with(source: Source, *patterns: str) -> Path:
-    """`source` if it is a folder; else the hub's cache of that model, with the files that match downloaded."""
-    path = Path(source).expanduser()
-    if path.is_dir():
-        return path
-    if path.exists():
-        raise NotADirectoryError(f"{source} is a file; give the folder that holds the checkpoint")
-    if not isinstance(source, str) or path.is_absolute() or source.startswith("."):
-        raise FileNotFoundError(f"the checkpoint folder {source} does not exist")
-
-    from huggingface_hub import snapshot_download, utils  # slow to import, and most programs never need it
+def _download(name: str, revision: str | None, patterns: list[str]) -> Path:
+    from huggingface_hub import errors, snapshot_download, utils  # slow to import, and most programs never need it
 
     class ShownIfSlow(utils.tqdm):
         """No progress bars for files that are already cached."""
@@ -34,28 +22,39 @@ def folder_with(source: Source, *patterns: str) -> Path:
             super().__init__(*args, **options | {"delay": 1})
 
     try:
-        return Path(snapshot_download(source, allow_patterns=list(patterns), tqdm_class=ShownIfSlow))
+        return Path(snapshot_download(name, revision=revision, allow_patterns=patterns, tqdm_class=ShownIfSlow))
+    except errors.GatedRepoError as error:
+        raise PermissionError(
+            f"{name} is gated: ask for access on its page of the Hugging Face hub, then run `hf auth login`"
+        ) from error
+    except errors.RepositoryNotFoundError as error:  # the hub does not tell a private model from none
+        raise FileNotFoundError(
+            f"{name} is neither a folder nor a public model on the Hugging Face hub: check its spelling or, "
+            "if it is private, run `hf auth login`"
+        ) from error
+    except errors.RevisionNotFoundError as error:
+        raise FileNotFoundError(f"{name} has no branch, tag or commit named {revision!r}") from error
     except Exception as error:  # its HTTP client's errors share no base class with its own
         reason = str(error).strip().partition("\n")[0]
         raise FileNotFoundError(
-            f"{source} is not a folder, and fetching it from the Hugging Face hub failed: {reason}"
+            f"{name} is not a folder, and fetching it from the Hugging Face hub failed: {reason}"
         ) from error
 
 
-def existing(path: Path) -> Path:
-    if not path.is_file():
-        raise FileNotFoundError(f"{path.name} is missing from {path.parent}")
-    return path
-
-
-def read_json(path: Path, kind: type = dict) -> Any:
-    try:
-        content = json.loads(existing(path).read_bytes())
-    except ValueError as error:
-        raise CheckpointError(f"{path} is not valid JSON: {error}") from error
-    if not isinstance(content, kind):
-        raise CheckpointError(f"{path} should hold a JSON {'object' if kind is dict else 'list'}")
-    return content
+def folder_with(source: Source, revision: str | None, *patterns: str) -> Path:
+    """`source` if it is a folder; else the hub's cache of that model, with the files that match downloaded."""
+    path = Path(source).expanduser()
+    if path.is_dir():
+        if revision is not None:
+            raise ValueError(f"{source} is a folder, so it has no revision {revision!r}")
+        return path
+    if path.exists():
+        raise NotADirectoryError(f"{source} is a file; give the folder that holds the checkpoint")
+    if not isinstance(source, str) or path.is_absolute() or source.startswith("."):
+        raise FileNotFoundError(f"the checkpoint folder {source} does not exist")
+    snapshot = _download(source, _commits.get((source, revision), revision), list(patterns))
+    _commits.setdefault((source, revision), snapshot.name)
+    return snapshot
 
 
 def read_tensors(folder: Path, name: Any) -> dict[str, Tensor]:

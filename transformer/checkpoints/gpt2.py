@@ -1,5 +1,6 @@
 from ..nn.stacks import Decoder
-from .family import Family, Fields, activation_named
+from .family import Family, activation_named
+from .fields import Fields, Known
 
 
 def _configure(theirs: Fields) -> Fields:
@@ -37,7 +38,14 @@ GPT2 = Family(
         "embd_pdrop": 0.1,
         "tie_word_embeddings": True,
     },
-    fixed={"scale_attn_by_inverse_layer_idx": False, "add_cross_attention": False},
+    others=Known(
+        fixed={"scale_attn_by_inverse_layer_idx": False, "is_causal": True, "n_special": 0},
+        harmless=(
+            *("n_ctx", "reorder_and_upcast_attn", "is_decoder", "predict_special_tokens"),  # we always upcast
+            *("summary_type", "summary_use_proj", "summary_activation"),  # for a head that we refuse
+            *("summary_proj_to_labels", "summary_first_dropout"),
+        ),
+    ),
     configure=_configure,
     modules={
         "embedding": "wte",

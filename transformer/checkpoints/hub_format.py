@@ -1,24 +1,42 @@
 """Checkpoints as transformers saves them."""
 
 import re
-from pathlib import Path
 
 import torch
 from torch import Tensor
 
 from ..nn.config import Config
 from ..nn.model import Model
+from ..storage import CheckpointError
 from .bert import BERT
-from .family import Family, Fields
-from .files import CheckpointError, read_json
+from .family import Family
+from .fields import Description, Fields, Known, refusal
+from .generation_config import GENERATION, special_tokens
 from .gpt2 import GPT2
 from .llama import LLAMA
 from .native import skeleton
+from .sentence import sentence_fields
 from .t5 import T5
 
 FAMILIES = {"gpt2": GPT2, "bert": BERT, "t5": T5, "llama": LLAMA}
-_FIXED_FOR_ALL: Fields = {"quantization_config": None, "pruned_heads": {}}
-_POOLING_MODES = {"mean_tokens": "mean", "mean": "mean", "cls_token": "first", "cls": "first", "lasttoken": "last"}
+ADAPTER = "adapter_config.json"
+_IN_ANY_CONFIG = GENERATION | Known(
+    honoured=("model_type", "architectures", "id2label", "num_labels", "problem_type"),
+    fixed={
+        **dict.fromkeys(("quantization_config", "pruned_heads", "auto_map", "cross_attention_hidden_size")),
+        **dict.fromkeys(("add_cross_attention", "is_encoder_decoder", "tie_encoder_decoder"), False),
+    },
+    harmless=(
+        # Names, and notes for other tools.
+        *("_name_or_path", "name_or_path", "label2id", "_num_labels", "finetuning_task", "tokenizer_class"),
+        *("task_specific_params", "prefix", "sep_token_id", "unk_token_id", "mask_token_id", "cls_token_id"),
+        *("transformers.js_config", "unsloth_version", "unsloth_fixed", "eos_token_ids", "tf_legacy_loss"),
+        # How transformers initialises, computes or returns the same values.
+        *("dtype", "torch_dtype", "use_bfloat16", "initializer_range", "gradient_checkpointing", "torchscript"),
+        *("attn_implementation", "_attn_implementation", "_attn_implementation_autoset", "_flash_attn_2_enabled"),
+        *("chunk_size_feed_forward", "return_dict", "output_past"),
+    ),
+)
 
 
 def family_of(theirs: Fields) -> Family:
@@ -30,59 +48,28 @@ def family_of(theirs: Fields) -> Family:
     return FAMILIES[model_type]
 
 
-def _sentence_pooling(folder: Path) -> Fields:
-    """What sentence-transformers does after the encoder, if the checkpoint is one of theirs."""
-    if not (folder / "modules.json").exists():
-        return {}
-    fields: Fields = {"pooler": False}
-    for module in read_json(folder / "modules.json", list):
-        kind = module["type"].rpartition(".")[2]
-        if kind == "Pooling":
-            settings = read_json(folder / Path(module["path"]).name / "config.json")
-            switched_on = [
-                key.removeprefix("pooling_mode_")
-                for key in settings
-                if key.startswith("pooling_mode_") and settings[key]
-            ]
-            mode = settings.get("pooling_mode") or "+".join(switched_on)
-            if mode not in _POOLING_MODES:
-                raise CheckpointError(f"the pooling mode {mode!r} is not implemented")
-            fields["pooling"] = _POOLING_MODES[mode]
-        elif kind == "Normalize":
-            fields["normalize_embedding"] = True
-        elif kind != "Transformer":
-            raise CheckpointError(f"the sentence-transformers module {kind} is not implemented")
-    return fields
-
-
-def _special_tokens(theirs: Fields, folder: Path) -> Fields:
-    if (folder / "generation_config.json").exists():
-        theirs = theirs | read_json(folder / "generation_config.json")
-    ends = theirs.get("eos_token_id")
-    return {
-        "eos_token_ids": () if ends is None else tuple(ends) if isinstance(ends, list) else (ends,),
-        "pad_token_id": theirs.get("pad_token_id"),
-        "decoder_start_token_id": theirs.get("decoder_start_token_id") or 0,
-    }
-
-
-def config_fields(family: Family, theirs: Fields, folder: Path) -> Fields:
+def config_fields(family: Family, description: Description) -> Fields:
     """Our Config's fields as far as the JSON files settle them, so that a refusal comes before any download."""
-    for name, value in (_FIXED_FOR_ALL | family.fixed).items():
-        if theirs.get(name) not in (None, value):
-            raise CheckpointError(f"config.json sets {name} to {theirs[name]!r}, which is not implemented")
+    if (description.folder / ADAPTER).exists() and ADAPTER not in description.ignored:
+        raise refusal(f"{ADAPTER} adds an adapter, which is not implemented: merge it into the weights", ADAPTER)
+    theirs = description.read("config.json")
     architecture = (theirs.get("architectures") or list(family.heads))[0]
     if architecture not in family.heads:
         raise CheckpointError(f"the architecture {architecture} is not implemented; {', '.join(family.heads)} are")
+    (_IN_ANY_CONFIG | Known(family.defaults) | family.others).check("config.json", theirs)
+
     theirs = family.defaults | theirs
-    fields = family.configure(theirs) | _special_tokens(theirs, folder)
+    fields = family.configure(theirs) | special_tokens(theirs | description.read("generation_config.json", GENERATION))
     fields |= {"head": family.heads[architecture], "tie_embeddings": theirs["tie_word_embeddings"]}
-    return fields | _sentence_pooling(folder) if fields["head"] == "embedding" else fields
+    return fields | sentence_fields(description, fields["context"]) if fields["head"] == "embedding" else fields
 
 
 def convert(family: Family, fields: Fields, stored: dict[str, Tensor]) -> tuple[Model, dict[str, Tensor]]:
     """A model without weights, and the weights for it."""
     tensors = family.renamed(stored)
+    if fields["head"] == "embedding":  # whose context sentence-transformers may have shortened
+        (table,) = family.sources_of("trunk.positions.table.weight")
+        tensors |= {table: tensors[table][: fields["context"]]} if table in tensors else {}
     output, embedding = (tensors.get(family.output_weight), tensors.get(family.sources_of("embedding.weight")[0]))
     if fields["tie_embeddings"] and output is not None and embedding is not None:
         # As in transformers, weights that differ overrule a config that says tied. A re-saved flan-T5 does.

@@ -1,15 +1,22 @@
 from ..nn.config import RotaryScaling
 from ..nn.stacks import Decoder
-from .family import Family, Fields, activation_named
-from .files import CheckpointError
+from ..storage import CheckpointError
+from .family import Family, activation_named
+from .fields import Fields, Known
+
+_ROPE = Known(
+    honoured=(
+        *("rope_theta", "rope_type", "type", "factor"),
+        *("original_max_position_embeddings", "low_freq_factor", "high_freq_factor"),
+    ),
+    fixed={"partial_rotary_factor": 1},
+)
 
 
 def _rotary(theirs: Fields) -> Fields:
     """Older configs have `rope_theta` and `rope_scaling`; newer ones hold both in `rope_parameters`."""
     rope = {"rope_theta": theirs["rope_theta"]} | (theirs.get("rope_scaling") or theirs.get("rope_parameters") or {})
     kind = rope.get("rope_type", rope.get("type", "default"))
-    if rope.get("partial_rotary_factor", 1) != 1:
-        raise CheckpointError(f"partial_rotary_factor={rope['partial_rotary_factor']} is not implemented")
     if kind == "default":
         scaling = None
     elif kind == "linear":
@@ -19,6 +26,7 @@ def _rotary(theirs: Fields) -> Fields:
         scaling = RotaryScaling(rope["factor"], original, rope["low_freq_factor"], rope["high_freq_factor"])
     else:
         raise CheckpointError(f"rope_scaling of rope_type {kind!r} is not implemented; linear and llama3 are")
+    _ROPE.check("rope_parameters", rope)
     return {"positions": "rotary", "rotary_base": rope["rope_theta"], "rotary_scaling": scaling}
 
 
@@ -63,7 +71,11 @@ LLAMA = Family(
         "rope_theta": 10000.0,
         "tie_word_embeddings": False,
     },
-    fixed={"rope_interleaved": False, "partial_rotary_factor": 1, "sliding_window": None},
+    others=Known(
+        honoured=("rope_scaling", "rope_parameters"),
+        fixed={"rope_interleaved": False, "partial_rotary_factor": 1, "sliding_window": None, "is_causal": True},
+        harmless=("pretraining_tp", "is_llama_config", "is_decoder", "max_sequence_length"),
+    ),
     configure=_configure,
     modules={
         "embedding": "embed_tokens",

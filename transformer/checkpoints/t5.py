@@ -1,5 +1,6 @@
 from ..nn.stacks import EncoderDecoder
-from .family import Family, Fields, activation_named
+from .family import Family, activation_named
+from .fields import Fields, Known
 
 
 def _configure(theirs: Fields) -> Fields:
@@ -67,7 +68,11 @@ T5 = Family(
         "eos_token_id": 1,
         "pad_token_id": 0,
     },
-    fixed={},
+    others=Known(
+        honoured=("dense_act_fn", "is_gated_act", "scale_decoder_outputs"),
+        fixed={"is_encoder_decoder": True, "is_decoder": False},
+        harmless=("n_positions", "initializer_factor", "classifier_dropout"),
+    ),
     configure=_configure,
     modules={
         "embedding": "shared",

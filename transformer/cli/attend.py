@@ -42,10 +42,13 @@ def attend(
     model: ModelOption = "google-bert/bert-base-uncased",
     backend: BackendOption = Backend.auto,
     layer: Annotated[int, typer.Option(help="Counted from 0; negative counts from the last.")] = 0,
+    overwrite: Annotated[bool, typer.Option(help="Replace --out if it exists.")] = False,
 ) -> None:
     """Draw one layer's attention over TEXT, a heat map for each head. An encoder-decoder shows its encoder."""
     if out.suffix.lower() not in (".png", ".svg", ".pdf"):
         raise ValueError(f"--out must end in .png, .svg or .pdf, not {out.name}")
+    if out.exists() and not overwrite:
+        raise FileExistsError(f"{out} already exists; pass --overwrite to replace it")
     stack, tokenizer = open_model(model, backend)
     n_layers = stack.config.n_layers
     if not -n_layers <= layer < n_layers:

@@ -1,17 +1,38 @@
 """tritonformer generate"""
 
+from collections.abc import Iterable, Iterator
 from itertools import chain
 from typing import Annotated
 
 import torch
 import typer
-from tokenizers.decoders import DecodeStream
+from tokenizers import Tokenizer
 
 from ..nn.generative import Generative
 from ..nn.stacks import Decoder
 from ..ops import backends
 from .runtime import Backend, BackendOption, ModelOption, encode, open_model, what_runs
 from .terminal import printable, report
+
+
+def text_of(tokens: Iterable[int], tokenizer: Tokenizer) -> Iterator[str]:
+    """The text in pieces, each as soon as its last character is whole.
+
+    tokenizers' DecodeStream fails when a stray byte changes how the bytes before it decode.
+    """
+    shown: list[int] = []  # the last piece's tokens, on which the next one's spacing depends
+    waiting: list[int] = []
+
+    def piece() -> str:
+        before, after = tokenizer.decode(shown), tokenizer.decode(shown + waiting)
+        return after.removeprefix(before) if after.startswith(before) else tokenizer.decode(waiting)
+
+    for token in tokens:
+        waiting.append(token)
+        if (text := piece()) and not text.endswith("\N{REPLACEMENT CHARACTER}"):
+            yield text
+            shown, waiting = waiting, []
+    yield piece()
 
 
 def generate(
@@ -37,8 +58,6 @@ def generate(
             ids, max_new_tokens=max_new_tokens, temperature=temperature, top_k=top_k, top_p=top_p, generator=generator
         )
         report(f"{model}, with {what_runs(stack.device)}")
-        # A character can span several tokens; the stream gives nothing until its last arrives.
-        text = DecodeStream(skip_special_tokens=True)
-        for token in chain(ids[0], tokens) if isinstance(stack, Decoder) else tokens:
-            print(printable(text.step(tokenizer, int(token)) or ""), end="", flush=True)
+        for text in text_of(map(int, chain(ids[0], tokens) if isinstance(stack, Decoder) else tokens), tokenizer):
+            print(printable(text), end="", flush=True)
     print()

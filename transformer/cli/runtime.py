@@ -8,7 +8,8 @@ import torch
 import typer
 from tokenizers import Tokenizer
 
-from ..checkpoints.loading import load, load_tokenizer
+from ..checkpoints.loading import load
+from ..checkpoints.tokenizer import load_tokenizer
 from ..ops import backends
 
 

@@ -8,9 +8,9 @@ from torch import Tensor, nn
 
 from .. import reference
 from ..ops.attention import banded_attention
-from ..ops.autograd import autocast_dtype
 from ..ops.feed_forward import feed_forward
 from ..ops.rotary import rotary
+from ..ops.tensors import autocast_dtype
 from .cache import KVCache
 from .config import Config
 from .fusing import is_plain
@@ -36,6 +36,9 @@ class Context:
     rows: Tensor
     slots: Tensor
     is_step = False
+    n_slots: int  # how many of the cache's slots a step reads
+
+    may_drop = True  # generation turns dropout off here, and leaves the modules' modes alone
 
     attentions: list[Tensor] | None = None  # collects each attention's weights, in order
 
@@ -58,15 +61,15 @@ class _Attention(nn.Module):
         return projected.unflatten(-1, (projected.shape[-1] // self.config.size_of_head, self.config.size_of_head))
 
     def _attend(
-        self, q: Tensor, k: Tensor, v: Tensor, context: Context, packed: Tensor | None = None, **options: Any
+        self, q: Tensor, k: Tensor, v: Tensor, context: Context, qkv: Tensor | None = None, **options: Any
     ) -> Tensor:
         options["scale"] = self.config.attention_scale
         if context.attentions is not None:
             context.attentions.append(
                 reference.attention_weights(reference.attention_scores(q, k, **options)).to(q.dtype)
             )
-        dropout_p = self.config.attention_dropout if self.training else 0.0
-        heads = banded_attention(q, k, v, packed=packed, dropout_p=dropout_p, **options)
+        dropout_p = self.config.attention_dropout if self.training and context.may_drop else 0.0
+        heads = banded_attention(q, k, v, qkv=qkv, dropout_p=dropout_p, **options)
         return self.out(heads.transpose(1, 2).flatten(2))
 
 
@@ -89,7 +92,7 @@ class SelfAttention(_Attention):
         if context.cache is not None:
             context.cache.write(self, context.rows, context.slots, qkv[:, :, n_heads:])
             if context.is_step:
-                (k, v), lengths = context.cache.read(self), context.cache.lengths
+                (k, v), lengths = context.cache.read(self, context.n_slots), context.cache.lengths
         return self._attend(
             q,
             k,
@@ -136,7 +139,7 @@ class FeedForward(nn.Module):
 
     def forward(self, x: Tensor, context: Context | None = None) -> Tensor:
         up, gate, down = self.up, self.gate, self.down
-        dropout = self.dropout if self.training else 0.0
+        dropout = self.dropout if self.training and (context is None or context.may_drop) else 0.0
         if is_plain(up) and is_plain(down) and (gate is None or is_plain(gate)):
             w_gate, b_gate = (None, None) if gate is None else (gate.weight, gate.bias)
             return feed_forward(

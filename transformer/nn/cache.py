@@ -20,5 +20,5 @@ class KVCache:
             self.buffers[module] = keys_values.new_empty(len(self.lengths), n_heads, self.capacity, size)
         self.buffers[module][rows, :, slots] = keys_values
 
-    def read(self, module: nn.Module) -> tuple[Tensor, ...]:
-        return self.buffers[module].chunk(2, dim=1)
+    def read(self, module: nn.Module, n_slots: int | None = None) -> tuple[Tensor, ...]:
+        return self.buffers[module][:, :, :n_slots].chunk(2, dim=1)

@@ -1,10 +1,11 @@
 """One configuration for encoders, decoders and encoder-decoders."""
 
 import math
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
-from typing import NamedTuple
+from numbers import Integral, Real
+from typing import Any, NamedTuple
 
-from ..ops.checks import check_probability
 from ..reference import ACTIVATIONS
 
 CHOICES = {
@@ -42,6 +43,42 @@ class RotaryScaling(NamedTuple):
     original_context: int | None = None
     low_frequency_factor: float = 1.0
     high_frequency_factor: float = 4.0
+
+
+def _is_number(value: Any, least: float = -math.inf) -> bool:
+    return isinstance(value, Real) and math.isfinite(value) and least <= float(value)
+
+
+def _is_positive(value: Any) -> bool:
+    return _is_number(value) and value > 0
+
+
+def _is_scaling(scaling: Any) -> bool:
+    if not isinstance(scaling, tuple) or len(scaling) != len(RotaryScaling._fields):
+        return scaling is None
+    factor, original_context, low, high = scaling
+    if original_context is None:
+        return _is_positive(factor)
+    return all(map(_is_positive, (factor, original_context, low, high))) and low <= high
+
+
+_SWITCHES = (
+    *("attention_bias", "gated", "ffn_bias", "pre_norm", "norm_gain", "norm_bias", "embedding_norm"),
+    *("tie_embeddings", "pooler", "normalize_embedding"),
+)
+_DROPOUTS = ("dropout", "attention_dropout", "ffn_dropout", "embedding_dropout", "head_dropout")
+_RULES: dict[str, tuple[Callable[[Any], bool], str]] = {
+    **dict.fromkeys(_SWITCHES, (lambda value: value in (True, False, None), "True or False")),
+    **dict.fromkeys(_DROPOUTS, (lambda value: _is_number(value, 0) and value <= 1, "between 0 and 1")),
+    "attention_scale": (lambda value: value is None or _is_number(value), "a number or None"),
+    "norm_eps": (lambda value: _is_number(value, 0), "a number of at least 0"),
+    "logit_scale": (_is_number, "a number"),
+    "rotary_base": (_is_positive, "positive"),
+    "rotary_scaling": (_is_scaling, "None or a RotaryScaling of positive numbers"),
+    "eos_token_ids": (lambda ids: isinstance(ids, Iterable) and all(isinstance(n, Integral) for n in ids), "integers"),
+    "pad_token_id": (lambda value: value is None or isinstance(value, Integral), "an integer or None"),
+    "decoder_start_token_id": (lambda value: isinstance(value, Integral) and int(value) >= 0, "a token id"),
+}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -106,8 +143,9 @@ class Config:
             count = getattr(self, name)
             if not (type(count) is int and count > 0) and not (count is None and name in _OPTIONAL_COUNTS):
                 raise ValueError(f"{name} must be a positive integer, not {count!r}")
-        for name in ("dropout", "attention_dropout", "ffn_dropout", "embedding_dropout", "head_dropout"):
-            check_probability(name, getattr(self, name))
+        for name, (holds, wanted) in _RULES.items():
+            if not holds(getattr(self, name)):
+                raise ValueError(f"{name} must be {wanted}, not {getattr(self, name)!r}")
         if self.head_size is None and self.width % self.n_heads:
             raise ValueError(f"n_heads ({self.n_heads}) must divide width ({self.width}), or give head_size")
         if self.n_heads % self.key_heads:
@@ -118,8 +156,6 @@ class Config:
             raise ValueError("learned positions need a context")
         if self.head in ("next_token", "masked_token") and self.vocab_size is None:
             raise ValueError(f"the {self.head} head needs a vocab_size")
-        if not 0 < self.rotary_base < math.inf:
-            raise ValueError(f"rotary_base must be positive, not {self.rotary_base}")
 
     @property
     def key_heads(self) -> int:

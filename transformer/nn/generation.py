@@ -2,16 +2,19 @@
 
 import math
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
 
-from .nn.fusing import is_hooked
-from .nn.generative import Generative, Step
-from .nn.replay import CAPTURING, replaying
+from .fusing import is_hooked
+from .modes import Modes
+from .replay import CAPTURING, replaying
+
+if TYPE_CHECKING:
+    from .generative import Generative
 
 STEPS_BETWEEN_STOP_CHECKS = 8
 MIN_STEPS_TO_CAPTURE = 4  # capturing costs an eager step and more, which a few replays would not repay
@@ -47,7 +50,7 @@ class Sampling:
         return (choice if tokens is None else tokens.gather(1, choice))[:, 0]
 
 
-def _end_tokens(eos_token_id: Any, model: Generative) -> list[int]:
+def _end_tokens(eos_token_id: Any, model: "Generative") -> list[int]:
     if eos_token_id is ...:
         return list(model.config.eos_token_ids)
     ids = [] if eos_token_id is None else torch.as_tensor(eos_token_id).flatten().tolist()
@@ -56,22 +59,9 @@ def _end_tokens(eos_token_id: Any, model: Generative) -> list[int]:
     return ids
 
 
-@contextmanager
-def _evaluating(model: Generative) -> Iterator[None]:
-    """No dropout and no gradients, and afterwards each module's mode as it was."""
-    training = [module for module in model.modules() if module.training] if model.training else []
-    for module in training:
-        module.training = False
-    try:
-        with torch.no_grad():
-            yield
-    finally:
-        for module in training:
-            module.training = True
-
-
-def _has_graphs(device: torch.device) -> bool:
-    return device.type == "cuda"
+def _can_replay(model: "Generative") -> bool:
+    """On the reference, a step's shapes grow with its tokens."""
+    return model.device.type == "cuda" and model.attends_on_kernels()
 
 
 class Generation:
@@ -79,7 +69,7 @@ class Generation:
 
     def __init__(
         self,
-        model: Generative,
+        model: "Generative",
         input_ids: Tensor,
         attention_mask: Tensor | None,
         n_new: int,
@@ -96,11 +86,11 @@ class Generation:
         longest = _check_prompts(input_ids, real, lengths, model.config.vocab_size or 0)
         end_tokens = _end_tokens(eos_token_id, model)
 
-        self.model, self.sampling, self.n_new, self.can_end = model, sampling, n_new, bool(end_tokens)
+        self.sampling, self.n_new, self.can_end = sampling, n_new, bool(end_tokens)
+        self.modes = Modes(model, lengths.device)
         # A replay would skip hooks, and a capture cannot hold one that reads from the device.
-        self.cuda_graph = cuda_graph and _has_graphs(lengths.device) and not any(map(is_hooked, model.modules()))
-        self.next_logits: Step
-        with _evaluating(model):
+        self.cuda_graph = cuda_graph and _can_replay(model) and not any(map(is_hooked, model.modules()))
+        with self.modes.entered():
             logits, self.next_logits = model.start_decoding(input_ids, layout, lengths, longest, n_new)
         pad_token = model.config.pad_token_id
         self.pad_token = (
@@ -111,6 +101,7 @@ class Generation:
         self.ended = torch.zeros_like(lengths, dtype=torch.bool)
         self.tokens = lengths.new_zeros(len(lengths), n_new)
         self.column = lengths.new_zeros(1)
+        self.zeros = logits.new_zeros(len(lengths))  # until a row's best logit is not finite, and NaN from then on
         # Drawn ahead, so that a step holds no random state, and the generator may be on any device.
         self.draws: Tensor | None = None
         if sampling.temperature > 0:
@@ -122,7 +113,10 @@ class Generation:
             self._append(logits)
 
     def _append(self, logits: Tensor) -> None:
-        chosen = logits.argmax(1) if self.draws is None else self.sampling.pick(logits, self.draws[self.column].T)
+        best, chosen = logits.max(1)
+        self.zeros *= best
+        if self.draws is not None:
+            chosen = self.sampling.pick(logits, self.draws[self.column].T)
         if self.can_end:
             chosen = chosen.masked_fill(self.ended, self.pad_token)
             self.ended |= (chosen[:, None] == self.end_tokens).any(1)
@@ -132,7 +126,7 @@ class Generation:
 
     def step(self) -> None:
         """Append one token to every row. This is all that a CUDA graph holds."""
-        with _evaluating(self.model):
+        with self.modes.entered():
             self._append(self.next_logits(self.latest))
 
     def _columns(self, steps_between_stop_checks: int) -> Iterator[int]:
@@ -144,9 +138,20 @@ class Generation:
                     step = stack.enter_context(replaying(self.step, self.tokens.device))
                 elif column > 0:
                     step()
+                is_due = (column + 1) % steps_between_stop_checks == 0 or column == self.n_new - 1
+                has_ended = is_due and self._has_ended()
                 yield column
-                if self.can_end and (column + 1) % steps_between_stop_checks == 0 and self.ended.all():
+                if has_ended:
                     return
+
+    def _has_ended(self) -> bool:
+        """One read from the device."""
+        is_broken, has_ended = torch.stack((self.zeros.isnan().any(), self.ended.all())).tolist()
+        if is_broken:
+            raise ValueError(
+                f"the model's logits are NaN or infinite: a weight is, or its activations overflow {self.zeros.dtype}"
+            )
+        return has_ended
 
     def stream(self) -> Iterator[Tensor]:
         return (self.tokens[:, column].clone() for column in self._columns(1))

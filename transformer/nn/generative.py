@@ -1,6 +1,7 @@
 """What the stacks that can generate share: their entry points, and one cached decoding step."""
 
 from collections.abc import Callable, Iterator
+from itertools import count, repeat
 from typing import Any
 
 import torch
@@ -8,6 +9,7 @@ from torch import Tensor
 
 from .block import Context
 from .cache import KVCache
+from .generation import Generation, Sampling
 from .heads import VocabularyHead
 from .layout import Layout
 from .model import Model
@@ -17,7 +19,7 @@ Step = Callable[[Tensor], Tensor]  # each row's latest token → the logits of i
 
 
 class Generative(Model):
-    """A stack that can continue a sequence. generation.py drives it through `start_decoding`."""
+    """A stack that can continue a sequence. `Generation` drives it through `start_decoding`."""
 
     def generate(
         self,
@@ -38,8 +40,6 @@ class Generative(Model):
         is then padded until every row has ended. On a GPU, steps replay a CUDA graph unless `cuda_graph` is False
         or the model has hooks.
         """
-        from ..generation import Generation, Sampling  # which builds on this module
-
         sampling = Sampling(temperature, top_k, top_p)
         return Generation(
             self, input_ids, attention_mask, max_new_tokens, sampling, generator, eos_token_id, cuda_graph
@@ -59,8 +59,6 @@ class Generative(Model):
         cuda_graph: bool = True,
     ) -> Iterator[Tensor]:
         """The columns of what `generate` returns, each [B], as they are made."""
-        from ..generation import Generation, Sampling
-
         sampling = Sampling(temperature, top_k, top_p)
         return Generation(
             self, input_ids, attention_mask, max_new_tokens, sampling, generator, eos_token_id, cuda_graph
@@ -86,18 +84,21 @@ class Generative(Model):
         assert self.head is not None
         return self.head(hidden)["logits"]
 
-    def _step_of(self, trunk: Trunk, cache: KVCache, memory_cache: KVCache | None = None) -> Step:
-        """Shapes and addresses are the same at every step, and nothing is read on the host."""
+    def _step_of(self, trunk: Trunk, cache: KVCache, longest: int, memory_cache: KVCache | None = None) -> Step:
+        """Nothing is read on the host. On the kernels, shapes and addresses are also the same at every step."""
         device = cache.lengths.device
         context = Context()
-        context.is_step, context.cache, context.memory_cache = True, cache, memory_cache
+        context.is_step, context.may_drop, context.cache, context.memory_cache = True, False, cache, memory_cache
         context.rows = torch.arange(len(cache.lengths), device=device)[:, None]
-        context.relative_bias = trunk.positions.relative_bias(1, cache.capacity, device)
+        relative_bias = trunk.positions.relative_bias(1, cache.capacity, device)
         turns = trunk.positions.turns(torch.arange(cache.capacity, device=device))
+        # The kernels stop at each row's length, but the reference multiplies every slot that it is shown.
+        shown = repeat(cache.capacity) if self.attends_on_kernels() else count(longest + 1)
 
         def step(tokens: Tensor) -> Tensor:
-            context.slots = cache.lengths[:, None].clone()
+            context.slots, context.n_slots = cache.lengths[:, None].clone(), next(shown)
             cache.lengths += 1
+            context.relative_bias = None if relative_bias is None else relative_bias[:, -context.n_slots :]
             context.turns = None if turns is None else turns[context.slots]
             x = self.add_token_types(self.embed_tokens(tokens[:, None]))
             return self._logits(trunk(x, context.slots, context).last[:, 0])

@@ -4,16 +4,24 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from ..ops.checks import check_tensor
+from ..ops.tensors import may_read
 
-def _may_read_device(mask: Tensor) -> bool:
-    return not torch.compiler.is_compiling() and not (mask.is_cuda and torch.cuda.is_current_stream_capturing())
+
+def documents_of(position_ids: Tensor, inputs: Tensor | None) -> Tensor | None:
+    """As in transformers, a document ends wherever the positions do not go up by one."""
+    check_tensor("position_ids", position_ids, position_ids, "integer")
+    if inputs is None or inputs.dim() < 2:
+        return None  # which the caller refuses
+    positions = position_ids.expand(inputs.shape[:2])
+    return (positions - positions.roll(1, 1) != 1).cumsum(1)
 
 
 class Layout:
     """A batch with no padding stays [B, L]. One with padding is packed into a single row of its real tokens.
 
     Packing reads their number from the device. Where that cannot be done, or with `keep_rows`, the batch keeps its
-    shape and each row's real tokens move to its front.
+    rows, and each row's real tokens move to its front.
 
     Attributes:
         index: each token's place in the flattened batch, or None if none has moved.
@@ -35,11 +43,13 @@ class Layout:
         self.index: Tensor | None = None
         self.real: Tensor | None = None
         n_rows, length = shape
-        if self.mask is not None and _may_read_device(self.mask) and not keep_rows:
+        if self.mask is not None and may_read(self.mask) and not keep_rows:
             index = self.mask.flatten().nonzero().T
             self.index = index if index.numel() < n_rows * length else None
-        elif self.mask is not None:
+        elif self.mask is not None and not (may_read(self.mask) and self.mask.all()):
             order = (~self.mask).to(torch.uint8).argsort(dim=1, stable=True)
+            if may_read(self.mask):
+                order = order[:, : max(int(self.mask.sum(1).max()), 1)]
             self.index = order + torch.arange(n_rows, device=device)[:, None] * length
             self.real = self.mask.gather(1, order)
 
@@ -59,6 +69,19 @@ class Layout:
         """The row of the batch that each token came from."""
         rows = torch.arange(self.shape[0], device=self.device, dtype=torch.int32)
         return self.pack(rows[:, None].expand(self.shape), padding)
+
+    def places(self) -> tuple[Tensor, Tensor]:
+        """Each token's row and slot in a KV cache. Padding goes past its row's length, where nothing reads it."""
+        if self.real is None:
+            return self.rows(), self.positions
+        n_rows, length = self.real.shape
+        return torch.arange(n_rows, device=self.device)[:, None], torch.arange(length, device=self.device)[None]
+
+    def last_tokens(self, tensor: Tensor, lengths: Tensor) -> Tensor:
+        """Of each row, given how many real tokens it has."""
+        if self.real is None:
+            return tensor.flatten(0, 1)[lengths.cumsum(0) - 1]
+        return tensor[torch.arange(len(lengths), device=self.device), lengths - 1]
 
     def pack(self, tensor: Tensor, padding: int = 0) -> Tensor:
         """[B, L, ...] into this layout."""

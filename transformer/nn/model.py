@@ -6,11 +6,13 @@ from typing import TYPE_CHECKING, NamedTuple
 import torch
 from torch import Tensor, nn
 
+from ..ops.attention import attends_on_kernels
 from ..ops.checks import check_tensor, check_values
 from .block import Block
 from .config import Config
 from .heads import Results, VocabularyHead, make_head
 from .layout import Layout
+from .saving import save
 from .trunk import Trunk
 
 if TYPE_CHECKING:
@@ -81,9 +83,11 @@ class Model(nn.Module):
 
     def save(self, folder: str | PathLike[str], tokenizer: "Tokenizer | None" = None) -> None:
         """Write the model, and `tokenizer` if given, for `load`. An earlier save stays whole until this one is."""
-        from ..checkpoints.native import save  # which builds on this module
+        stack = next(kind for kind in type(self).__mro__ if kind.__module__ == f"{__package__}.stacks")  # no subclass
+        save(self, stack, self.config, folder, tokenizer)
 
-        save(self, folder, tokenizer)
+    def attends_on_kernels(self) -> bool:
+        return attends_on_kernels(next(self.parameters()), self.config.size_of_head)
 
     def lay_out(
         self,
@@ -114,6 +118,8 @@ class Model(nn.Module):
             raise ValueError(f"the {prefix}input is empty: it needs at least one token")
         check_tensor(f"{prefix}attention_mask", mask, weight, "any", shape)
         check_tensor("segment_ids", segment_ids, weight, "integer", shape)
+        # In one long row, the reference would multiply every pair of tokens in the batch.
+        keep_rows = keep_rows or (mask is not None and not self.attends_on_kernels())
         return Layout(shape, inputs.device, mask, segment_ids, keep_rows)
 
     def embed_tokens(self, ids: Tensor) -> Tensor:

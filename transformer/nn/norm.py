@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from ..ops.norm import layer_norm, rms_norm
+from .tracing import Untraceable
 
 
 def _over_last_axes(
@@ -27,9 +28,10 @@ def _over_last_axes(
     return result.view(x.shape) if residual is None else tuple(tensor.view(x.shape) for tensor in result)
 
 
-class LayerNorm(nn.LayerNorm):
+class LayerNorm(Untraceable, nn.LayerNorm):
     def forward(self, input: Tensor, residual: Tensor | None = None, out_dtype: torch.dtype | None = None) -> Any:
         """With `residual`, returns (norm(input + residual), input + residual)."""
+        self.refuse_proxy(input)
         if input.is_nested and residual is None and out_dtype is None:
             return super().forward(input)
         return _over_last_axes(
@@ -44,9 +46,10 @@ class LayerNorm(nn.LayerNorm):
         )
 
 
-class RMSNorm(nn.RMSNorm):
+class RMSNorm(Untraceable, nn.RMSNorm):
     def forward(self, x: Tensor, residual: Tensor | None = None, out_dtype: torch.dtype | None = None) -> Any:
         """With `residual`, returns (norm(x + residual), x + residual)."""
+        self.refuse_proxy(x)
         if x.is_nested and residual is None and out_dtype is None:
             return super().forward(x)
         # torch's default is the epsilon of the dtype that it computes in.

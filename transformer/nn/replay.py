@@ -17,17 +17,6 @@ CAPTURING = threading.RLock()
 _STREAMS_IN_TORCHS_POOL = 32
 
 
-@contextmanager
-def _without_autocast_cache() -> Iterator[None]:
-    """A cached cast could be freed while the graph still reads it."""
-    cached = torch.is_autocast_cache_enabled()
-    torch.set_autocast_cache_enabled(False)
-    try:
-        yield
-    finally:
-        torch.set_autocast_cache_enabled(cached)
-
-
 class _Lane:
     """A stream and a memory pool, for one live graph at a time.
 
@@ -79,9 +68,11 @@ def _take_lane(device: torch.device) -> _Lane | None:
 
 @contextmanager
 def replaying(step: Step, device: torch.device) -> Iterator[Step]:
-    """Runs `step` once, and yields what runs it again: a graph's replay or, if no stream is free, `step` itself."""
-    # That run compiles what the capture needs, so both must see one state: torch.compile guards on this flag.
-    with torch.cuda.device(device), _without_autocast_cache():
+    """Runs `step` once, and yields what runs it again: a graph's replay or, if no stream is free, `step` itself.
+
+    That run compiles what the capture needs, so nothing that torch.compile guards on may change between the two.
+    """
+    with torch.cuda.device(device):
         step()
         with CAPTURING:
             try:

@@ -13,7 +13,7 @@ from .cache import KVCache
 from .config import Config
 from .generative import Generative, Step
 from .heads import IGNORED
-from .layout import Layout, unpack_weights
+from .layout import Layout, documents_of, unpack_weights
 from .model import Model, Output
 from .trunk import Trunk
 
@@ -46,9 +46,12 @@ class _SingleStack(Model):
         output_attentions: bool = False,
     ) -> Output:
         """Arguments mean what they do in transformers. Each run of equal `segment_ids` is a document of its own.
+        Without those or a mask, so is each run of consecutive `position_ids`.
 
         Padding costs no work and comes back as zeros, and a row's positions count its real tokens alone.
         """
+        if position_ids is not None and segment_ids is None and attention_mask is None:
+            segment_ids = documents_of(position_ids, inputs_embeds if input_ids is None else input_ids)
         layout = self.lay_out(input_ids, inputs_embeds, attention_mask, segment_ids, keep_rows=output_attentions)
         positions = self.trunk.positions_of(layout, position_ids)
         context = self.trunk.context_for(layout, positions, output_attentions)
@@ -77,9 +80,9 @@ class Decoder(_SingleStack, Generative):
     ) -> tuple[Tensor, Step]:
         cache = self._cache_for(lengths, longest, n_new)
         context = self.trunk.context_for(layout, layout.positions)
-        context.cache, context.rows, context.slots = cache, layout.rows(), layout.positions
+        context.may_drop, context.cache, (context.rows, context.slots) = False, cache, layout.places()
         hidden = self.trunk(self.embed(layout, input_ids), layout.positions, context).last
-        return self._logits(hidden.flatten(0, 1)[lengths.cumsum(0) - 1]), self._step_of(self.trunk, cache)
+        return self._logits(layout.last_tokens(hidden, lengths)), self._step_of(self.trunk, cache, longest)
 
 
 class EncoderDecoder(Generative):
@@ -155,12 +158,12 @@ class EncoderDecoder(Generative):
     ) -> tuple[Tensor, Step]:
         cache = self._cache_for(torch.zeros_like(lengths), 1, n_new)
         positions = self.encoder.positions_of(layout, None)
-        memory = self.encoder(
-            self.embed(layout, input_ids), positions, self.encoder.context_for(layout, positions)
-        ).last
-        memory_cache, rows = KVCache(lengths, longest), layout.rows()
+        context = self.encoder.context_for(layout, positions)
+        context.may_drop = False
+        memory = self.encoder(self.embed(layout, input_ids), positions, context).last
+        memory_cache, (rows, slots) = KVCache(lengths, longest), layout.places()
         for module in self.decoder.modules():
             if isinstance(module, CrossAttention):
-                memory_cache.write(module, rows, positions, module.keys_values(memory))
-        step = self._step_of(self.decoder, cache, memory_cache)
+                memory_cache.write(module, rows, slots, module.keys_values(memory))
+        step = self._step_of(self.decoder, cache, 0, memory_cache)
         return step(torch.full_like(lengths, self.config.decoder_start_token_id)), step
