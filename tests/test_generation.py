@@ -109,7 +109,9 @@ def test_no_dropout_in_an_adapter_added_in_eval_mode_or_in_a_training_model(stac
         attention.qkv = Adapted(attention.qkv)
     first = model.generate(ids, max_new_tokens=4)
     assert torch.equal(first, model.train().generate(ids, max_new_tokens=4))
-    assert torch.equal(first, model.eval().generate(ids, max_new_tokens=4))
+    tokens = model.eval().stream(ids, max_new_tokens=4)
+    model.train()
+    assert torch.equal(first, torch.stack(list(tokens), 1))
 
 
 def test_another_thread_goes_on_training_meanwhile():

@@ -12,11 +12,21 @@ NAME = "tritonformer"
 
 # By config class: whether the flags on its attention modules stand for a mask that was left out.
 _has_true_flags: dict[type, bool] = {}
+_inherited: dict[type, bool] = {}  # the same, for the parts of a model that are no models themselves
 
 
 def trusts_flags(config: Any) -> bool:
     # With this field, PaliGemma asks for a causal mask and flags its modules otherwise.
-    return _has_true_flags.get(type(config), False) and not getattr(config, "use_bidirectional_attention", None)
+    if getattr(config, "use_bidirectional_attention", None):
+        return False
+    return _has_true_flags.get(type(config), _inherited.get(type(config), False))
+
+
+def _hand_down(config: Any, declared: bool) -> None:
+    for part in (getattr(config, name, None) for name in config.sub_configs):
+        if hasattr(part, "sub_configs"):
+            _inherited[type(part)] = declared
+            _hand_down(part, declared)
 
 
 @cache
@@ -60,6 +70,7 @@ def noting_declarations(choose: Callable[..., str]) -> Callable[..., str]:
             # SDPA leaves masks out too. A model that asks for it by name has made allowances that we would not get.
             declared = model._supports_sdpa and '== "sdpa"' not in _source_of(model_class)
             _has_true_flags[config_class] = declared and _has_true_flags.get(config_class, True)
+            _hand_down(model.config, _has_true_flags[config_class])
         return choose(model, requested_attention, *args, **kwargs)
 
     return choose_and_note

@@ -4,13 +4,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ..ops.checks import check_tensor
 from ..ops.tensors import may_read
 
 
 def documents_of(position_ids: Tensor, inputs: Tensor | None) -> Tensor | None:
     """As in transformers, a document ends wherever the positions do not go up by one."""
-    check_tensor("position_ids", position_ids, position_ids, "integer")
     if inputs is None or inputs.dim() < 2:
         return None  # which the caller refuses
     positions = position_ids.expand(inputs.shape[:2])

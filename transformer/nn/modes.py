@@ -28,7 +28,7 @@ class Modes:
     """Remembers those of the call, since a stream's later steps may be read under others."""
 
     def __init__(self, model: nn.Module, device: torch.device) -> None:
-        self.inference, self.may_drop = torch.is_inference_mode_enabled(), any(m.training for m in model.modules())
+        self.inference, self.modules = torch.is_inference_mode_enabled(), list(model.modules())
         self.autocast = device.type, torch.get_autocast_dtype(device.type), torch.is_autocast_enabled(device.type)
 
     @contextmanager
@@ -38,6 +38,6 @@ class Modes:
             torch.inference_mode(self.inference),
             torch.no_grad(),
             torch.autocast(*self.autocast, cache_enabled=False),
-            _NoDropout() if self.may_drop else nullcontext(),
+            _NoDropout() if any(module.training for module in self.modules) else nullcontext(),
         ):
             yield

@@ -33,7 +33,8 @@ class _Lane:
     def _record(self, step: Step) -> torch.cuda.CUDAGraph:
         graph = torch.cuda.CUDAGraph()
         with torch.cuda.stream(self.stream):
-            graph.capture_begin(self.pool, capture_error_mode="thread_local")
+            with torch.inference_mode(False):  # torch keeps tensors from here, and writes to them in later captures
+                graph.capture_begin(self.pool, capture_error_mode="thread_local")
             try:
                 step()
             finally:
