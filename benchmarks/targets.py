@@ -64,6 +64,11 @@ TARGETS = (
     Target("feed-forward 768", "", "over torch.compile", over("torch.compile"), "", "1.1×"),
     Target("feed-forward", "Feed-forward, wider", "over eager", over("eager"), "0.97×", ""),
     Target("decode", "Decode attention, 32k keys", "share of copy bandwidth", _bandwidth, "75%", "92%", "{:.0%}"),
+    Target(
+        "ragged", "Ragged batches and paged decoding", "over FlashAttention-2", over("FlashAttention-2"), "1.1×", ""
+    ),
+    Target("ragged", "", "over torch's varlen", over("torch's varlen"), "1.1×", ""),
+    Target("ragged", "", "over the best peer", speedup, "", "1.05×"),
     Target("generation", "Generation, batch 1", "over transformers eager", over("transformers eager"), "4×", ""),
     Target("generation", "", "over transformers compiled", over("transformers compiled"), "", "2×"),
     Target("padding", "BERT, 60% padding", "over transformers eager", over("transformers eager"), "1.5×", "2.5×"),

@@ -32,7 +32,7 @@ from .timing import DEVICE
 _CHOICES: dict[str, dict[str, tuple[int, ...]]] = {
     "attention": {"rows": (16, 32, 64, 128), "cols": (32, 64, 128), "warps": (4, 8), "stages": (1, 2, 3, 4)},
     "norm_forward": {"rows": (1, 2, 4, 8), "warps": (2, 4, 8, 16)},
-    "norm_backward": {"rows": (1, 2, 4), "depth": (1, 2, 3, 4, 8), "warps": (4, 8, 16), "stages": (1, 2, 3)},
+    "norm_backward": {"rows": (1, 2, 4), "warps": (4, 8, 16), "stages": (1, 2, 3), "programs_per_sm": (1, 2, 3, 4, 8)},
     "cross_entropy_rows": {"cols": (1024, 2048, 4096, 8192, 16384), "warps": (4, 8, 16)},
     "": {
         "rows": (16, 64, 128, 256),
@@ -48,15 +48,15 @@ Shape = tuple[int, ...]
 def candidates(key: str, current: Shape) -> list[Shape]:
     """Every shape that the kernel allows, the nearest to the current one first."""
     choices = next(choices for prefix, choices in _CHOICES.items() if key.startswith(prefix))
-    axes = [
-        choices.get(field, (value,))
-        for field, value in zip(("rows", "cols", "depth", "warps", "stages"), current, strict=True)
-    ]
-    shapes = [shape for shape in itertools.product(*axes) if shape != tuple(current)]
+    axes = [choices.get(field, (value,)) for field, value in configs.Tiles(*current)._asdict().items()]
+    shapes = [shape for shape in itertools.product(*axes) if shape != configs.Tiles(*current)]
     if key.startswith("attention_bias_gradient"):
         shapes = [shape for shape in shapes if shape[0] >= shape[1]]  # its diagonals advance by whole key tiles
     return sorted(
-        shapes, key=lambda shape: sum(abs(math.log2(new / old)) for new, old in zip(shape, current, strict=True) if old)
+        shapes,
+        key=lambda shape: sum(
+            abs(math.log2(new / old)) for new, old in zip(shape, configs.Tiles(*current), strict=True) if old
+        ),
     )
 
 
@@ -68,7 +68,7 @@ class Tuner:
         if DEVICE == "cuda":
             driver = triton.runtime.driver.active
             shared = driver.utils.get_device_properties(torch.cuda.current_device())["max_shared_mem"]
-            self.target = Target(driver.get_current_target(), self.gpu.processors, shared)
+            self.target = Target(driver.get_current_target(), self.gpu.num_sms, shared)
 
     def viable(self, key: str, shapes: list[Shape], deadline: float) -> Iterator[Shape]:
         """Those of `shapes` that compile soundly, fit, and spill no more than the first. No others reach the GPU."""

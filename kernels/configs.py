@@ -1,7 +1,7 @@
 """Which GPU a launch is for, and the tile shapes to use on it.
 
 Shapes come from tables/<architecture>.json, with tables/portable.json for whatever that leaves out.
-A key reads kernel/flavour/size, and serves every size up to its own.
+A key reads kernel/variant/size, and serves every size up to its own.
 """
 
 import json
@@ -18,23 +18,21 @@ INTERPRETING: bool = triton.knobs.runtime.interpret
 
 class Gpu(NamedTuple):
     architecture: str
-    processors: int
+    num_sms: int
     has_tma: bool
     # Blackwell's driver misdescribes a tensor with gaps that spans fewer bytes than this (triton#10442).
     least_strided_tma: int = 0
 
 
 class Tiles(NamedTuple):
-    """A program's block of rows × cols, the depth of one step of a product, and Triton's launch options.
-
-    For the norm's backward pass, `depth` is the number of programs on each processor.
-    """
+    """A program's block of rows × cols, the depth of one step of a product, and Triton's launch options."""
 
     rows: int
     cols: int
     depth: int
     warps: int
     stages: int
+    programs_per_sm: int = 1  # how many should be resident together
 
 
 # The interpreter follows this card's tables, so that tests cross the tile edges that it does.
@@ -54,11 +52,11 @@ def gpu_of(device: torch.device) -> Gpu:
     return describe(target.backend, target.arch, torch.cuda.get_device_properties(device).multi_processor_count)
 
 
-def describe(vendor: str, architecture: int | str, processors: int) -> Gpu:
+def describe(vendor: str, architecture: int | str, num_sms: int) -> Gpu:
     if vendor == "cuda":
         capability = int(architecture)
-        return Gpu(f"sm_{capability}", processors, capability >= 90, 128 * 1024 if capability >= 100 else 0)
-    return Gpu(str(architecture), processors, has_tma=False)
+        return Gpu(f"sm_{capability}", num_sms, capability >= 90, 128 * 1024 if capability >= 100 else 0)
+    return Gpu(str(architecture), num_sms, has_tma=False)
 
 
 @cache
@@ -69,15 +67,15 @@ def table_of(architecture: str) -> dict[str, Tiles]:
 
 
 @cache
-def table_key(kernel: str, flavour: str, size: int) -> str:
+def table_key(kernel: str, variant: str, size: int) -> str:
     """The key with the smallest size that is at least `size`, or else the largest."""
-    prefix = f"{kernel}/{flavour}/"
+    prefix = f"{kernel}/{variant}/"
     sizes = sorted(int(key.removeprefix(prefix)) for key in table_of("portable") if key.startswith(prefix))
     return prefix + str(next((bound for bound in sizes if bound >= size), sizes[-1]))
 
 
-def tiles_for(device: torch.device, kernel: str, flavour: str, size: int) -> Tiles:
-    return table_of(gpu_of(device).architecture)[table_key(kernel, flavour, size)]
+def tiles_for(device: torch.device, kernel: str, variant: str, size: int) -> Tiles:
+    return table_of(gpu_of(device).architecture)[table_key(kernel, variant, size)]
 
 
 def options(warps: int = 4, stages: int = 3, fuse: bool = True) -> dict[str, int]:
@@ -86,11 +84,11 @@ def options(warps: int = 4, stages: int = 3, fuse: bool = True) -> dict[str, int
 
 
 def register_cap(device: torch.device, warps: int) -> dict[str, int]:
-    """Lets a program have every register of its processor. Left to itself, ptxas gives one that spills only 32."""
-    return {"maxnreg": min(2048 // warps, 255)} if gpu_of(device).architecture.startswith("sm_") else {}
+    """Shares an SM's registers among `warps`. Unasked, ptxas may take a few too many, or only 32 where it spills."""
+    return {"maxnreg": min(2048 // warps // 8 * 8, 255)} if gpu_of(device).architecture.startswith("sm_") else {}
 
 
-def flavour_of(dtype: torch.dtype) -> str:
+def variant_of(dtype: torch.dtype) -> str:
     return "float" if dtype is torch.float32 else "half"
 
 

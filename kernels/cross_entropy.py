@@ -81,8 +81,8 @@ def _add_weight_gradient(
     d_weight: torch.Tensor, d_logits: torch.Tensor, hidden: torch.Tensor, accumulate: bool
 ) -> None:
     n_classes, width = d_weight.shape
-    flavour = configs.flavour_of(hidden.dtype)
-    rows, cols, depth, warps, stages = configs.tiles_for(hidden.device, "cross_entropy_weight_gradient", flavour, 0)
+    variant = configs.variant_of(hidden.dtype)
+    rows, cols, depth, warps, stages, _ = configs.tiles_for(hidden.device, "cross_entropy_weight_gradient", variant, 0)
     use_tma = len(hidden) > MIN_ROWS_FOR_TMA
     cross_entropy_weight_gradient[(configs.ceil_div(n_classes, rows) * configs.ceil_div(width, cols),)](
         d_weight, *tile_source(d_logits, depth, rows, use_tma), *tile_source(hidden, depth, cols, use_tma), len(hidden),

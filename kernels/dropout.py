@@ -13,7 +13,7 @@ PHILOX_ROUNDS = tl.constexpr(7)
 class Dropout(NamedTuple):
     seed: tl.tensor  # stays on the device, so that a replayed CUDA graph draws afresh
     threshold: tl.tensor  # a 16-bit draw below this drops its element
-    boost: tl.tensor
+    keep_scale: tl.tensor
 
 
 def dropout_of(seed: torch.Tensor | None, probability: float) -> Any:

@@ -53,7 +53,7 @@ def _dropout_factor(dropout: Dropout, spot: Spot, ROWS: tl.constexpr) -> tl.tens
     if dropout is None:
         return 1.0
     else:
-        return tl.where(kept(dropout, 0, spot.row, spot.col, ROWS, STRIP), dropout.boost, 0.0)
+        return tl.where(kept(dropout, 0, spot.row, spot.col, ROWS, STRIP), dropout.keep_scale, 0.0)
 
 
 @triton.jit(do_not_specialize=["n_rows"])
@@ -124,9 +124,9 @@ def feed_forward_backward(
 
 
 def _tiles_for(kernel: str, rows: torch.Tensor, gated: bool) -> configs.Tiles:
-    flavour = configs.flavour_of(rows.dtype) + ("_gated" if gated else "")
+    variant = configs.variant_of(rows.dtype) + ("_gated" if gated else "")
     # Rounded up so that the cache of keys stays small however many row counts come by.
-    return configs.tiles_for(rows.device, kernel, flavour, configs.next_power_of_2(len(rows)))
+    return configs.tiles_for(rows.device, kernel, variant, configs.next_power_of_2(len(rows)))
 
 
 def forward(
@@ -137,7 +137,7 @@ def forward(
     if hidden.numel() == 0:
         return
     n_rows, n_hidden = hidden.shape
-    rows, cols, depth, warps, stages = _tiles_for("feed_forward_up", x, w_gate is not None)
+    rows, cols, depth, warps, stages, _ = _tiles_for("feed_forward_up", x, w_gate is not None)
     use_tma = n_rows > MIN_ROWS_FOR_TMA
     feed_forward_up[(configs.ceil_div(n_rows, rows) * configs.ceil_div(n_hidden, cols),)](
         hidden, saved_up, saved_gate, *tile_source(x, rows, depth, use_tma), *tile_source(w_up, cols, depth, use_tma),
@@ -153,7 +153,7 @@ def backward(
     saved_gate: torch.Tensor | None, seed: torch.Tensor | None, dropout_p: float, activation: str,
 ) -> None:
     n_rows, n_hidden = saved_up.shape
-    rows, cols, depth, warps, stages = _tiles_for("feed_forward_backward", d_out, saved_gate is not None)
+    rows, cols, depth, warps, stages, _ = _tiles_for("feed_forward_backward", d_out, saved_gate is not None)
     row_tiles = configs.ceil_div(n_rows, rows)
     partials = [
         None if total is None else d_out.new_empty((row_tiles, n_hidden), dtype=torch.float32)

@@ -147,7 +147,7 @@ def backward(
     """`x` is what was normalised. `d_residual` is a second copy of `dx`, for a residual of another dtype."""
     n_rows, width = len(stats), x.shape[-1]
     tiles, rows, block, options = _tiling("norm_backward", x)
-    n_programs = min(configs.ceil_div(n_rows, rows), tiles.depth * configs.gpu_of(x.device).processors)
+    n_programs = min(configs.ceil_div(n_rows, rows), tiles.programs_per_sm * configs.gpu_of(x.device).num_sms)
     partials = [None if total is None else stats.new_empty((n_programs, width)) for total in (d_weight, d_bias)]
     if x.numel() > 0:
         norm_backward[(n_programs,)](

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import torch
 import triton
 import triton.language as tl
+from triton.tools.ragged_tma import create_ragged_descriptor, to_ragged_indices
 from triton.tools.tensor_descriptor import TensorDescriptor
 
 from . import configs
@@ -14,6 +15,7 @@ INTERPRETING = tl.constexpr(configs.INTERPRETING)
 LOG2E = tl.constexpr(1.4426950408889634)
 LN2 = tl.constexpr(0.6931471805599453)
 INF = tl.constexpr(float("inf"))
+FLAGS = (tl.constexpr(False), tl.constexpr(True))  # a bare bool in a tuple would be a run-time value
 
 _thread = threading.local()
 
@@ -35,27 +37,30 @@ def extent_of(tensor: torch.Tensor) -> int:
     return (steps + 1) * tensor.element_size()
 
 
-def _suits_tma(tensor: torch.Tensor, strides: tuple[int, ...]) -> bool:
+def _suits_tma(tensor: torch.Tensor, strides: tuple[int, ...], ragged: bool) -> bool:
     gpu = configs.gpu_of(tensor.device)
     if not gpu.has_tma or tensor.element_size() != 2 or strides[-1] != 1 or tensor.numel() == 0:
         return False
-    if gpu.least_strided_tma and not tensor.is_contiguous() and extent_of(tensor) <= gpu.least_strided_tma:
+    if gpu.least_strided_tma and (ragged or not tensor.is_contiguous()) and extent_of(tensor) <= gpu.least_strided_tma:
         return False
     return tensor.data_ptr() % 16 == 0 and all(stride > 0 and stride % 8 == 0 for stride in strides[:-1])
 
 
-def tile_source(tensor: torch.Tensor, rows: int, cols: int, use_tma: bool) -> tuple[Any, Any]:
+def tile_source(tensor: torch.Tensor, rows: int, cols: int, use_tma: bool, ragged: bool = False) -> tuple[Any, Any]:
     """The `source` and `strides` of a Matrix that is read in tiles of rows × cols.
 
     They travel as two kernel arguments because Triton 3.6 cannot launch with a descriptor inside a tuple.
+    The descriptor of a `ragged` tensor, [1, H, tokens, D], is for `load_ragged_tile`.
     """
     strides = tensor.stride()
-    if not (use_tma and _suits_tma(tensor, strides)):
+    if not (use_tma and _suits_tma(tensor, strides, ragged)):
         return tensor, strides
     if tensor.is_cuda and not hasattr(_thread, "has_context"):
         # Triton encodes descriptors before it gives a new thread its CUDA context. A device guard gives none.
         torch.cuda.set_device(tensor.device)
         _thread.has_context = True
+    if ragged:
+        return create_ragged_descriptor(tensor[0], [1, rows, cols], ragged_dim=1), None
     block = [1] * (len(strides) - 2) + [rows, cols]
     return TensorDescriptor(tensor, list(tensor.shape), list(strides), block), None
 
@@ -96,6 +101,16 @@ def load_tile(
 
 
 @triton.jit
+def load_ragged_tile(
+    descriptor: tl.tensor, head: tl.tensor, start: tl.tensor, n_rows: tl.tensor, row: tl.tensor, ROWS: tl.constexpr,
+    COLS: tl.constexpr,
+) -> tl.tensor:
+    """A tile of the `n_rows` rows from `start`. TMA itself reads zeros past them."""
+    outer, inner, shifted_row = to_ragged_indices(start, n_rows, row)
+    return descriptor.load([outer, inner, head, shifted_row, 0]).reshape(ROWS, COLS)
+
+
+@triton.jit
 def store_tile(matrix: Matrix, row: tl.tensor, col: tl.tensor, values: tl.tensor) -> None:
     rows = row + tl.arange(0, values.shape[0])[:, None]
     cols = col + tl.arange(0, values.shape[1])[None, :]
@@ -115,19 +130,19 @@ def narrow(values: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def dot(a: tl.tensor, b: tl.tensor, total: tl.tensor, PRECISION: tl.constexpr) -> tl.tensor:
-    """total + a @ b in float32; `total` may be None."""
+def dot(a: tl.tensor, b: tl.tensor, acc: tl.tensor, PRECISION: tl.constexpr) -> tl.tensor:
+    """acc + a @ b in float32; `acc` may be None."""
     if INTERPRETING:
         # On a GPU, q·kᵀ and k·qᵀ agree to the bit, which the passes rely on. In NumPy's float32 they do not.
         left, right = a.to(tl.float32).to(tl.float64), b.to(tl.float32).to(tl.float64)
         product = tl.dot(left, right, out_dtype=tl.float64).to(tl.float32)
-        return product if total is None else total + product
+        return product if acc is None else acc + product
     else:
-        return tl.dot(a, b, total, input_precision=PRECISION)
+        return tl.dot(a, b, acc, input_precision=PRECISION)
 
 
 @triton.jit
-def awaited(product: tl.tensor) -> tl.tensor:
+def wgmma_wait(product: tl.tensor) -> tl.tensor:
     """Wait for `product` here, by a move that compiles to nothing, which frees its operands' registers.
 
     With two accumulators in flight across a loop's back edge, ptxas may also serialise every wgmma in the kernel.

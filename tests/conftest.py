@@ -60,6 +60,6 @@ def dtype(request):
 
 @pytest.fixture
 def always_long(monkeypatch):
-    """Plans and TMA descriptors at the short lengths that the interpreter can afford."""
-    monkeypatch.setattr("tritonformer.kernels.attention.rules.SHORT_CALL", 0)
-    monkeypatch.setattr("tritonformer.kernels.attention.decode.MIN_KEYS_TO_PLAN", 1)
+    """Block masks and TMA descriptors at the short lengths that the interpreter can afford."""
+    monkeypatch.setattr("tritonformer.kernels.attention.block_mask.SHORT_CALL", 0)
+    monkeypatch.setattr("tritonformer.kernels.attention.block_mask.MIN_KEYS_TO_SKIP", 1)

@@ -3,7 +3,7 @@
 Importing this package does not import Triton, so a program can still set TRITON_INTERPRET afterwards.
 """
 
-from . import huggingface, reference
+from . import flash_attn, huggingface, reference
 from .checkpoints.loading import load
 from .checkpoints.tokenizer import load_tokenizer
 from .dropin.multihead import MultiheadAttention
@@ -14,6 +14,7 @@ from .nn.norm import LayerNorm, RMSNorm
 from .nn.stacks import Decoder, Encoder, EncoderDecoder
 from .ops.attention import attention
 from .ops.backends import backend
+from .ops.block_mask import prepare_mask
 from .ops.cross_entropy import linear_cross_entropy
 from .ops.feed_forward import feed_forward
 from .ops.norm import layer_norm, rms_norm
@@ -32,11 +33,13 @@ __all__ = [
     "attention",
     "backend",
     "feed_forward",
+    "flash_attn",
     "huggingface",
     "layer_norm",
     "linear_cross_entropy",
     "load",
     "load_tokenizer",
+    "prepare_mask",
     "reference",
     "rms_norm",
     "scaled_dot_product_attention",

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable, Iterator
 
-from . import attention, layers, models
+from . import attention, layers, models, ragged
 from .case import OURS, Case, Problem
 
 _TOPICS = {
@@ -10,6 +10,7 @@ _TOPICS = {
     "masks": attention.mask_cases,
     "bias": attention.bias_cases,
     "decode": attention.decode_cases,
+    "ragged": ragged.ragged_cases,
     "norm": layers.norm_cases,
     "products": layers.product_cases,
     "generation": models.generation_cases,

@@ -1,6 +1,5 @@
 """Attention, through the op, the SDPA signature and the module."""
 
-import inspect
 from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
@@ -29,6 +28,7 @@ from .case import (
     random,
     with_backward,
 )
+from .ragged import flash_varlen, torchs_varlen
 
 SDPA_BACKENDS = {
     "SDPA cuDNN": SDPBackend.CUDNN_ATTENTION,
@@ -111,21 +111,15 @@ def _varlen_peers(inputs: list[Tensor], lengths: list[int], window: tuple[int, i
     """Each row of the batch holds documents of `lengths`."""
     offsets = torch.tensor([0, *lengths * len(inputs[0])], device=DEVICE).cumsum(0).int()
 
-    def peer(module: str, name: str) -> Run:
-        function = installed(module, name)
-        # Only the later releases of torch have this option, and they insist on it.
-        options = {"enable_gqa": True} if "enable_gqa" in inspect.signature(function).parameters else {}
+    arguments = (offsets, offsets, max(lengths), max(lengths))
 
-        def attend(*heads: Tensor) -> Tensor:
-            rows = (x.flatten(0, 1) for x in heads)
-            out = function(*rows, offsets, offsets, max(lengths), max(lengths), window_size=window, **options)
-            return out.view_as(heads[0])
-
-        return _tokens_first(attend, inputs)
+    def peer(load: Callable[..., Callable[..., Tensor]]) -> Run:
+        function = load(*arguments, window_size=window)
+        return _tokens_first(lambda *heads: function(*(x.flatten(0, 1) for x in heads)).view_as(heads[0]), inputs)
 
     return {
-        "torch's varlen": partial(peer, "torch.nn.attention.varlen", "varlen_attn"),
-        "FlashAttention-2 varlen": partial(peer, "flash_attn", "flash_attn_varlen_func"),
+        "torch's varlen": partial(peer, torchs_varlen),
+        "FlashAttention-2 varlen": partial(peer, partial(flash_varlen, "flash_attn")),
     }
 
 
@@ -186,7 +180,7 @@ def dense_cases(toy: bool) -> Iterator[Case]:
                 series = f"attention, {'causal' if causal else 'dense'}, head {size}"
                 headline = length == 4096 and causal == (size == 128)
                 yield Case(series, partial(_dense, length, size, causal, toy), "dense", length, headline=headline)
-    for length, size in () if toy else ((1000, 80), (4097, 96), (128, 64)):
+    for length, size in () if toy else ((1000, 80), (4097, 96), (128, 64), (2048, 512)):
         yield Case(f"attention, causal, head {size}, untuned", partial(_dense, length, size, True, toy), length=length)
     length = 32 if toy else 4096
     causal_128 = partial(_dense, length, 128, True, toy)
@@ -194,7 +188,8 @@ def dense_cases(toy: bool) -> Iterator[Case]:
     yield Case("attention, causal, head 128, groups of 4", partial(causal_128, group=4), "dense", length)
     through_sdpa = partial(tf.scaled_dot_product_attention, is_causal=True)
     yield Case("SDPA signature, causal", partial(_dense, length, 64, True, toy, through_sdpa), "dense", length)
-    yield Case("attention, dropout", partial(_dense, length, 64, False, toy, dropout_p=0.1), length=length)
+    dropped = max(length, 256)  # with fewer rows, masks differ too much in how far they move the result
+    yield Case("attention, dropout", partial(_dense, dropped, 64, False, toy, dropout_p=0.1), length=dropped)
     yield Case("MultiheadAttention", partial(_module, length, toy), length=length)
 
 
@@ -204,7 +199,9 @@ def _masked(length: int, toy: bool, rule: Rule, how: str) -> Problem:
     given = torch.where(mask, 0.0, torch.finfo(DTYPE).min).to(DTYPE) if how == "finfo.min" else mask
     ours: Callable[..., Any] = partial(tf.scaled_dot_product_attention, attn_mask=given)
     structured: dict[str, Peer] = {}  # those that take a window or documents, but no mask
-    if how == "window":
+    if how == "prepared":
+        ours = partial(tf.scaled_dot_product_attention, attn_mask=tf.prepare_mask(mask.clone()))
+    elif how == "window":
         window = (int(mask[-1].sum()) - 1, 0)
         ours = partial(tf.attention, window=window)
         structured = _flash_peers(inputs, window_size=window) | _varlen_peers(inputs, [length], window)
@@ -239,6 +236,9 @@ def mask_cases(toy: bool) -> Iterator[Case]:
         "SDPA signature, finfo.min mask, 1/4 visible",
         partial(_masked, length, toy, quarter, "finfo.min"),
         length=length,
+    )
+    yield Case(
+        "SDPA signature, prepared mask, 1/4 visible", partial(_masked, length, toy, quarter, "prepared"), length=length
     )
     yield Case("MultiheadAttention, bool mask, 1/4 visible", partial(_module, length, toy, quarter), length=length)
     window = partial(_masked, length, toy, lambda query, key: (key <= query) & (key > query - reach), "window")

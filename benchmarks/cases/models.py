@@ -33,7 +33,6 @@ _ARCHITECTURES: dict[str, tuple[str, dict[str, Any]]] = {
 _TOY = {
     "vocab_size": 64,
     "hidden_size": 48,
-    "intermediate_size": 64,
     "num_hidden_layers": 1,
     "num_attention_heads": 3,
     "bos_token_id": 1,
@@ -45,7 +44,10 @@ def _twins(name: str, toy: bool, dtype: torch.dtype) -> tuple[Any, Any]:
     """Our model and transformers', with SDPA, on the same weights."""
     architecture, fields = _ARCHITECTURES[name]
     kind = getattr(transformers, architecture)
-    theirs = kind._from_config(kind.config_class(**fields | (_TOY if toy else {})), attn_implementation="sdpa")
+    theirs = kind._from_config(
+        kind.config_class(**fields | (_TOY | ({} if name == "GPT-2" else {"intermediate_size": 64}) if toy else {})),
+        attn_implementation="sdpa",
+    )
     with tempfile.TemporaryDirectory() as folder:
         theirs.save_pretrained(folder)
         return tf.load(folder, device=DEVICE, dtype=dtype), theirs.to(DEVICE, dtype).eval()

@@ -20,7 +20,7 @@ from .simulator import Fault, Launch, launch
 
 class Target(NamedTuple):
     triton: GPUTarget
-    processors: int
+    num_sms: int
     shared_memory: int  # the most that one program may use
 
 
@@ -62,7 +62,7 @@ def _inspect(kernel: CompiledKernel, target: Target) -> None:
 def _standing_in(target: Target, on_launch: Callable[..., None]) -> Iterator[None]:
     if configs.INTERPRETING:
         raise RuntimeError("compiling needs a process without TRITON_INTERPRET")
-    gpu = configs.describe(target.triton.backend, target.triton.arch, target.processors)
+    gpu = configs.describe(target.triton.backend, target.triton.arch, target.num_sms)
 
     def run(function: JITFunction, *args: Any, grid: Any, warmup: bool, **kwargs: Any) -> CompiledKernel:
         kernel = _compile(function, *args, grid=grid, warmup=True, **kwargs)

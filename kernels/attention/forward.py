@@ -4,62 +4,75 @@ import torch
 import triton
 import triton.language as tl
 
-from ..tiles import Matrix, load_tile, store_tile, tile_source
+from .block_iterator import BlockIterator, BlockLists, block_lists
+from .block_mask import BlockMask
 from .call import AttentionCall
-from .cells import sort_cells
-from .decode import can_decode, decode
+from .decode import MAX_QUERIES, decode
 from .key_loop import attend
 from .masking import key_band
-from .plan import KEYS, line_of_program, lines_of, make_plan, needs_plan
-from .rules import Rules, Scope, attention_tiles, head_blocks, is_long, keys_in_use, launch_constants, rules_of
+from .params import AttentionParams, params_of
+from .selection import config_for, forward_kernels, key_sources
+from .seqlen import (
+    BLOCK,
+    SIZES,
+    Heads,
+    Sequences,
+    count_work_tiles,
+    from_the_end,
+    load_queries,
+    seqlen_info,
+    sequence_arguments,
+    store_queries,
+    work_tile,
+)
 from .softmax import finish_softmax
-from .walk import Plan, Walk
 
 
-@triton.jit(do_not_specialize=["n_queries", "n_slots"])
+@triton.jit(do_not_specialize=SIZES)
 def attention_forward(
     out: tl.tensor, out_strides: tl.tuple, stats: tl.tensor, lse: tl.tensor, q: tl.tensor, q_strides: tl.tuple,
-    k: tl.tensor, k_strides: tl.tuple, v: tl.tensor, v_strides: tl.tuple, rules: Rules, plan: Plan, n_heads: tl.tensor,
-    group: tl.tensor, n_queries: tl.tensor, n_slots: tl.tensor,
-    BLOCK_Q: tl.constexpr, BLOCK_K: tl.constexpr, DIM: tl.constexpr, V_DIM: tl.constexpr, BLOCK_D: tl.constexpr,
-    BLOCK_V: tl.constexpr, PRECISION: tl.constexpr,
+    k: tl.tensor, k_strides: tl.tuple, v: tl.tensor, v_strides: tl.tuple, attn: AttentionParams, lists: BlockLists,
+    sequences: Sequences, n_sequences: tl.tensor, n_heads: tl.tensor, n_queries: tl.tensor, n_slots: tl.tensor,
+    group: tl.tensor,
+    LONG_ONLY: tl.constexpr, BLOCK_Q: tl.constexpr, BLOCK_K: tl.constexpr, DIM: tl.constexpr, V_DIM: tl.constexpr,
+    BLOCK_D: tl.constexpr, BLOCK_V: tl.constexpr, PRECISION: tl.constexpr,
 ) -> None:
-    n_lines = tl.cdiv(n_queries, BLOCK_Q)
-    batch, head, line = line_of_program(n_heads, n_lines)
-    line = n_lines - 1 - line  # the last causal rows are the longest, so they start first
-    query = line * BLOCK_Q
+    program = tl.program_id(0)
+    sequence, head, query = work_tile(program, sequences.cu_seqlens_q, n_sequences, n_heads, n_queries, BLOCK_Q)
+    seq = seqlen_info(sequences, sequence, n_sequences, n_heads, n_queries, n_slots)
+    if sequences.cu_seqlens_q is not None:
+        if (query >= seq.n_queries) | (seq.n_queries <= (MAX_QUERIES if LONG_ONLY else 0)):
+            return
+    query = from_the_end(seq, query, BLOCK_Q)
     queries = query + tl.arange(0, BLOCK_Q)
-    scope = Scope(batch, head, n_heads, n_queries, keys_in_use(rules, batch, n_slots), n_slots)
 
-    running = attend(
-        load_tile(Matrix(q, q_strides, batch, head, n_queries, DIM), query, 0, BLOCK_Q, BLOCK_D),
-        Matrix(k, k_strides, batch, head // group, scope.n_keys, DIM),
-        Matrix(v, v_strides, batch, head // group, scope.n_keys, V_DIM),
-        rules, scope, Walk(plan, scope, line, key_band(rules, scope, query, BLOCK_Q, BLOCK_K)), query, queries, 0, 1,
-        BLOCK_K, BLOCK_V, PRECISION,
+    band = key_band(attn, seq, query, BLOCK_Q, BLOCK_K)
+    softmax = attend(
+        load_queries(Heads(q, q_strides, sequences, DIM), seq, head, query, BLOCK_Q, BLOCK_D),
+        Heads(k, k_strides, sequences, DIM), Heads(v, v_strides, sequences, V_DIM), attn, seq,
+        BlockIterator(lists, sequence, head, query // BLOCK, BLOCK // BLOCK_K, band), head, head // group, query,
+        queries, 0, 1, BLOCK_K, BLOCK_V, PRECISION,
     )
-    rows = finish_softmax(rules, scope, running, queries, stats, lse)
-    store_tile(Matrix(out, out_strides, batch, head, n_queries, V_DIM), query, 0, rows)
+    rows = finish_softmax(attn, seq, softmax, head, queries, stats, lse)
+    store_queries(Heads(out, out_strides, sequences, V_DIM), seq, head, query, rows)
 
 
-def forward(out: torch.Tensor, stats: torch.Tensor | None, lse: torch.Tensor | None, call: AttentionCall) -> None:
-    q, k, v = call.q, call.k, call.v
+def forward(
+    results: tuple[torch.Tensor, torch.Tensor | None, torch.Tensor | None], call: AttentionCall, block_mask: BlockMask,
+    keep_stats: bool,
+) -> None:
+    (out, stats, lse), q = results, call.q
     n_batch, n_heads, n_queries, _ = q.shape
     if n_batch * n_heads * n_queries == 0:
         return
-    rules = rules_of(call)
-    if can_decode(q, rules):
-        decode(out, stats, lse, q, k, v, rules)
-        return
-
-    tiles = attention_tiles("attention_forward", q, v, rules)
-    lines = lines_of(KEYS, q, k, tiles)
-    long = is_long(q, k)
-    plan = make_plan(KEYS, lines, q, k, tiles, rules, sort_cells(rules)) if long and needs_plan(rules) else None
-    use_tma = long and rules.cache_lengths is None  # a descriptor cannot stop at a length held on the device
-    block_d, block_v = head_blocks(q, v)
-    attention_forward[(n_batch * n_heads * lines.per_plane,)](
-        out, out.stride(), stats, lse, q, q.stride(), *tile_source(k, tiles.cols, block_d, use_tma),
-        *tile_source(v, tiles.cols, block_v, use_tma), rules, plan, n_heads, n_heads // k.shape[1], n_queries,
-        k.shape[2], tiles.rows, tiles.cols, **launch_constants(q, v, tiles),
-    )
+    attn = params_of(call)
+    lists = None if block_mask.by_query is None else block_lists(block_mask.for_launch(call).by_query, n_heads)
+    decodes, is_tiled = forward_kernels(call)
+    if decodes:
+        decode(out, stats, lse, call, attn, lists, takes_all=not is_tiled)
+    if is_tiled:
+        config = config_for("attention_forward", call)
+        attention_forward[(n_heads * count_work_tiles(call.cu_seqlens_q, n_batch, n_queries, config.block_q),)](
+            out, out.stride(), stats, lse, q, q.stride(), *key_sources(call, config), attn, lists,
+            *sequence_arguments(call), n_heads // call.k.shape[1], decodes, config.block_q, **config.constants,
+        )

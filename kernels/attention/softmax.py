@@ -10,23 +10,24 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
-from ..tiles import INF, LN2
-from .rules import Rules, Scope, head_index
-from .scores import boosted, exponent, level_of, log2_weights
+from ..tiles import INF, LN2, wide
+from .params import AttentionParams
+from .scores import exponent, keep_scaled, level_of, log2_weights, sink_level
+from .seqlen import SeqlenInfo
 
 # A folded scale leaves the largest weight at 2 to the power of the maximum's rounding error, which float16 must hold.
 LARGEST_FOLDED_LEVEL = tl.constexpr(2.0**28)
 
 
-class Running(NamedTuple):
+class Softmax(NamedTuple):
     row_max: tl.tensor  # [rows]
     row_sum: tl.tensor  # [rows], relative to row_max
-    total: tl.tensor  # [rows, Dv], the weighted values, relative to row_max
+    acc: tl.tensor  # [rows, Dv], the weighted values, relative to row_max
 
 
 @triton.jit
-def start_softmax(ROWS: tl.constexpr, COLS: tl.constexpr) -> Running:
-    return Running(tl.full([ROWS], -INF, tl.float32), tl.zeros([ROWS], tl.float32), tl.zeros([ROWS, COLS], tl.float32))
+def start_softmax(ROWS: tl.constexpr, COLS: tl.constexpr) -> Softmax:
+    return Softmax(tl.full([ROWS], -INF, tl.float32), tl.zeros([ROWS], tl.float32), tl.zeros([ROWS, COLS], tl.float32))
 
 
 @triton.jit
@@ -36,49 +37,58 @@ def finite_max(row_max: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def absorb(rules: Rules, running: Running, scores: tl.tensor) -> tl.tuple:
-    """Take in a tile of scores. Returns its weights, and the state to whose total the caller adds weights·V."""
-    row_max = tl.maximum(running.row_max, level_of(rules, tl.max(scores, 1)))
+def online_softmax(attn: AttentionParams, state: Softmax, scores: tl.tensor) -> tl.tuple:
+    """Take in a tile of scores. Returns its weights, and the state to whose `acc` the caller adds weights·V."""
+    row_max = tl.maximum(state.row_max, level_of(attn, tl.max(scores, 1)))
     shift = finite_max(row_max)
-    weights = tl.exp2(log2_weights(rules, scores, shift[:, None]))
-    decay = tl.exp2(exponent(rules, running.row_max, shift))
-    return weights, Running(row_max, running.row_sum * decay + tl.sum(weights, 1), running.total * decay[:, None])
+    weights = tl.exp2(log2_weights(attn, scores, shift[:, None]))
+    decay = tl.exp2(exponent(attn, state.row_max, shift))
+    return weights, Softmax(row_max, state.row_sum * decay + tl.sum(weights, 1), state.acc * decay[:, None])
 
 
 @triton.jit
-def _stats_of(stats: tl.tensor, scope: Scope, queries: tl.tensor, PLANE: tl.constexpr) -> tl.tensor:
-    return stats + (head_index(scope) * 2 + PLANE) * scope.n_queries + queries
+def row_index(
+    seq: SeqlenInfo, head: tl.tensor, queries: tl.tensor, PLANE: tl.constexpr = 0, PLANES: tl.constexpr = 1
+) -> tl.tensor:
+    """Into a contiguous [B, H, PLANES, L]."""
+    return ((wide(seq.q_batch) * seq.n_heads + head) * PLANES + PLANE) * seq.q_total + seq.q_start + queries
 
 
 @triton.jit
 def finish_softmax(
-    rules: Rules, scope: Scope, running: Running, queries: tl.tensor, stats: tl.tensor, lse: tl.tensor
+    attn: AttentionParams, seq: SeqlenInfo, state: Softmax, head: tl.tensor, queries: tl.tensor, stats: tl.tensor,
+    lse: tl.tensor,
 ) -> tl.tensor:
-    """Store whichever of `stats` and `lse` is wanted, and return the output rows."""
-    inside = queries < scope.n_queries
-    row_max, row_sum = running.row_max, running.row_sum
-    if rules.folds_scale:  # past that level, NaN rather than a wrong number
+    """Add the sink, store whichever of `stats` and `lse` is wanted, and return the output rows."""
+    inside = queries < seq.n_queries
+    row_max, row_sum, decay = state.row_max, state.row_sum, 1.0
+    if attn.folds_scale:  # past that level, NaN rather than a wrong number
         row_sum = tl.where((tl.abs(row_max) < LARGEST_FOLDED_LEVEL) | (row_max == -INF), row_sum, float("nan"))
+    if attn.sinks is not None:
+        sink = sink_level(attn, head)
+        row_max = tl.maximum(row_max, sink)
+        decay = tl.exp2(exponent(attn, state.row_max, finite_max(row_max)))
+        row_sum = row_sum * decay + tl.exp2(exponent(attn, sink, finite_max(row_max)))
     empty = row_sum == 0
     row_sum = tl.where(empty, 1.0, row_sum)
     inverse_sum = 1 / row_sum
     if stats is not None:
-        tl.store(_stats_of(stats, scope, queries, 0), tl.where(empty, INF, row_max), inside)
-        tl.store(_stats_of(stats, scope, queries, 1), inverse_sum, inside)
+        tl.store(stats + row_index(seq, head, queries, 0, 2), tl.where(empty, INF, row_max), inside)
+        tl.store(stats + row_index(seq, head, queries, 1, 2), inverse_sum, inside)
     if lse is not None:
-        natural = (row_max * LN2 if rules.folds_scale else row_max) + tl.log2(row_sum) * LN2
-        tl.store(lse + head_index(scope) * scope.n_queries + queries, natural, inside)
-    return running.total * boosted(rules, inverse_sum)[:, None]
+        natural = (row_max * LN2 if attn.folds_scale else row_max) + tl.log2(row_sum) * LN2
+        tl.store(lse + row_index(seq, head, queries), natural, inside)
+    return state.acc * keep_scaled(attn, inverse_sum * decay)[:, None]
 
 
 @triton.jit
-def load_stats(scope: Scope, stats: tl.tensor, queries: tl.tensor) -> tl.tuple:
+def load_stats(stats: tl.tensor, seq: SeqlenInfo, head: tl.tensor, queries: tl.tensor) -> tl.tuple:
     """Queries past the end read as rows that see nothing."""
-    inside = queries < scope.n_queries
-    row_max = tl.load(_stats_of(stats, scope, queries, 0), inside, other=INF)
-    return row_max, tl.load(_stats_of(stats, scope, queries, 1), inside, other=0.0)
+    inside = queries < seq.n_queries
+    row_max = tl.load(stats + row_index(seq, head, queries, 0, 2), inside, other=INF)
+    return row_max, tl.load(stats + row_index(seq, head, queries, 1, 2), inside, other=0.0)
 
 
 @triton.jit
-def weights_of(rules: Rules, scores: tl.tensor, row_max: tl.tensor, inverse_sum: tl.tensor) -> tl.tensor:
-    return tl.exp2(log2_weights(rules, scores, row_max)) * inverse_sum
+def weights_of(attn: AttentionParams, scores: tl.tensor, row_max: tl.tensor, inverse_sum: tl.tensor) -> tl.tensor:
+    return tl.exp2(log2_weights(attn, scores, row_max)) * inverse_sum

@@ -98,8 +98,8 @@ def call_of(op, dtype):
 
 # The op, the function, its text before and after, and the results that this spoils.
 MUTANTS = [
-    ("attention", "attention.backward:attention_dq", "total * rules.scale", "total * rules.scale * 1.03", {"d_q"}),
-    ("attention", "attention.backward:attention_dkdv", "d_keys * rules.scale", "d_keys * 0", {"d_k"}),
+    ("attention", "attention.backward:attention_dq", "acc * attn.scale", "acc * attn.scale * 1.03", {"d_q"}),
+    ("attention", "attention.backward:attention_dkdv", "d_keys * attn.scale", "d_keys * 0", {"d_k"}),
     ("attention", "attention.backward:attention_dkdv", "d_values))", "d_values * 1.03))", {"d_v"}),
     ("attention", "attention.scores:score_gradient", " - delta)", ")", {"d_q", "d_k", "d_bias"}),
     ("attention", "attention.softmax:finish_softmax", "natural, inside", "natural + 1e-3, inside", {"output 1"}),

@@ -86,7 +86,7 @@ def test_the_docs_show_what_the_committed_results_say():
 
 def test_the_tuner_tries_near_shapes_first():
     shapes = candidates("attention_forward/half/64", (128, 64, 0, 4, 3))
-    assert shapes[0] == (128, 64, 0, 4, 4) and (128, 64, 0, 4, 3) not in shapes
+    assert shapes[0] == (128, 64, 0, 4, 4, 1) and (128, 64, 0, 4, 3, 1) not in shapes
 
 
 @pytest.mark.slow

@@ -83,7 +83,7 @@ def _agree(ours, eager):
 
 def _compare(build, expectations):
     name = "building"
-    with patch.object(huggingface, "banded_attention", wraps=huggingface.banded_attention) as calls:
+    with patch.object(huggingface, "general_attention", wraps=huggingface.general_attention) as calls:
         try:
             model = build()
             for name, run, expected in expectations:

@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.attention.bias import causal_lower_right, causal_upper_left
 
-from tests.support import DEVICE, assert_accurate, heads, randn
+from tests.support import DEVICE, assert_accurate, assert_close, heads, randn
 from tritonformer import backend
 from tritonformer import scaled_dot_product_attention as sdpa
 
@@ -66,9 +66,28 @@ def test_dropping_everything():
     assert not sdpa(*heads(4, 7).values(), dropout_p=1.0).any()
 
 
-def test_nested_tensors_go_to_torch_even_when_we_stand_in_its_place(monkeypatch):
+@pytest.mark.parametrize("is_causal", [False, True])
+@pytest.mark.parametrize("k_lengths", [None, (7, 30, 2)])
+def test_jagged_nested_tensors_run_as_a_ragged_batch(work, is_causal, k_lengths):
+    def nested(lengths, n_heads):
+        rows = [randn(length, n_heads, 8).requires_grad_() for length in lengths]
+        return rows, torch.nested.as_nested_tensor(rows, layout=torch.jagged)
+
+    qs, q = nested((3, 20, 5), 4)
+    ks, k = (qs, q) if k_lengths is None else nested(k_lengths, 2)
+    options = {"is_causal": is_causal, "enable_gqa": True}
+    out = sdpa(q.transpose(1, 2), k.transpose(1, 2), (2 * k).transpose(1, 2), **options).transpose(1, 2)
+    assert work.launches["attention_forward"] == 1
+    result = (out + q).values()  # which needs them to be nested alike
+    alone = [torchs(*(x.transpose(0, 1) for x in (q, k, 2 * k)), **options) for q, k in zip(qs, ks, strict=True)]
+    expected = torch.cat(alone, dim=1).transpose(0, 1) + torch.cat(qs)
+    assert_close(*((x, torch.autograd.grad(x.sin().sum(), qs + ks)) for x in (result, expected)))
+
+
+@pytest.mark.filterwarnings("ignore:The PyTorch API of nested")
+def test_other_nested_tensors_go_to_torch_even_when_we_stand_in_its_place(monkeypatch):
     rows = [randn(length, 2, 8) for length in (3, 5)]
-    x = torch.nested.nested_tensor(rows, layout=torch.jagged).transpose(1, 2)
+    x = torch.nested.nested_tensor([row.transpose(0, 1) for row in rows])
     expected = [torchs(*[row.transpose(0, 1)] * 3) for row in rows]
     monkeypatch.setattr(F, "scaled_dot_product_attention", sdpa)
     torch.testing.assert_close(list(F.scaled_dot_product_attention(x, x, x).unbind()), expected)

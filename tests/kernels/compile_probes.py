@@ -14,9 +14,9 @@ from benchmarks.offline import Fault, compile_for, gpus, machine_code, run_on
 from benchmarks.offline.compilers import compile_workload
 from benchmarks.offline.sass import count
 from tritonformer.accuracy.workloads import WORKLOADS, Maker
-from tritonformer.kernels.attention import rules
+from tritonformer.kernels.attention import selection
 
-HELPERS = {"attention_cells", "attention_plan", "partial_sums"}
+HELPERS = {"attention_block_states", "attention_block_lists", "attention_delta", "attention_decode", "partial_sums"}
 
 
 def kernels_in_the_source():
@@ -37,11 +37,11 @@ def simulate(target, name):
 
 
 def tensor_core_loops(name):
-    """For each kernel that multiplies: its spilled bytes, and each loop's instructions, wgmma, waits and TMA loads."""
+    """For each tiled kernel: its spilled bytes, and each loop's instructions, wgmma, waits, TMA and spill loads."""
     with compile_for("sm_90") as kernels:
         WORKLOADS[name](Maker()).run()
     codes = {kernel.name: machine_code(kernel) for kernel in kernels if kernel.name not in HELPERS}
-    opcodes = ("", "HGMMA", "WARPGROUP.DEPBAR", "UTMALDG")
+    opcodes = ("", "HGMMA", "WARPGROUP.DEPBAR", "UTMALDG", "LDL")
     return {
         name: (code.spilled_bytes, [[count(loop, opcode) for opcode in opcodes] for loop in code.loops])
         for name, code in codes.items()
@@ -61,14 +61,14 @@ def scan_attention(size, v_size, layout):
 
 def fault_with_a_narrow_v():
     """What the scan says without the rule that widens V, and the version of ptxas."""
-    rules._constants.cache_clear()
+    selection._config.cache_clear()
     try:
-        with patch.object(rules, "_blocks_of", lambda *sizes: (64, 32)):
+        with patch.object(selection, "head_blocks", lambda *sizes: (64, 32)):
             scan_attention(40, 24, "short")
     except Fault as fault:
         return str(fault), triton.knobs.nvidia.ptxas.version
     finally:
-        rules._constants.cache_clear()
+        selection._config.cache_clear()
     return None, triton.knobs.nvidia.ptxas.version
 
 

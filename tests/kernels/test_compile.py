@@ -20,6 +20,8 @@ QUICK = (
     "attention half 64",
     "attention short",
     "decode half 128",
+    "attention soft mask",
+    "cache update",
     "norm 1024",
     "feed_forward half 512",
     "loss 1024 classes",
@@ -31,6 +33,7 @@ HOT = (
     "attention float16 dense",
     "attention grouped",
     "attention mask",
+    "ragged",
     "attention half 64 mask and relative bias",
     "attention half 128 mask and relative bias",
     "feed_forward half 512",
@@ -74,9 +77,10 @@ def test_compiles_and_fits(compiler, target, name):
 @pytest.mark.parametrize("name", [case(name, marks=[] if name in QUICK else SLOW) for name in HOT])
 def test_hot_loops_neither_spill_nor_stall(compiler, name):
     for kernel, (spilled_bytes, loops) in compiler(compile_probes.tensor_core_loops, name).items():
-        assert spilled_bytes == 0 and loops, kernel
+        # Triton 3.6 parks a few of a ragged batch's offsets in memory, until the loops are over.
+        assert loops and spilled_bytes <= (32 if name == "ragged" else 0), kernel
         # Serialised, a loop waits after every wgmma.
-        assert all(waits < wgmma and tma_loads for _, wgmma, waits, tma_loads in loops), (kernel, loops)
+        assert all(waits < wgmma and tma and not spills for _, wgmma, waits, tma, spills in loops), (kernel, loops)
 
 
 def test_the_unmasked_loop_of_the_forward_pass_stays_lean(compiler):

@@ -1,14 +1,17 @@
 """Bounds on work that hold on any machine."""
 
 import cProfile
+from unittest.mock import patch
 
 import pytest
 import torch
+from triton.runtime.jit import KernelInterface
 
 import tritonformer as tf
 from benchmarks import counts
 from benchmarks.offline.torch_work import TorchWork
 from tests.support import DEVICE, arange, heads, leaves, randn, tiny
+from tritonformer.kernels import configs
 
 counted = pytest.mark.interpreter
 
@@ -73,6 +76,52 @@ def test_padding_costs_no_products():
     padded = arange(256) < torch.tensor([40, 80, 130, 160])[:, None]
     full, sparse = (counts.measure(lambda mask=mask: model(ids, mask)).flops for mask in (None, padded))
     assert sparse <= 0.5 * full
+
+
+@counted
+def test_a_padded_batch_reads_in_proportion_to_its_rows():
+    model = tiny(tf.Encoder, context=128, n_heads=1).half()
+
+    def bytes_moved(n_rows):
+        mask = arange(128) < 100 + arange(n_rows)[:, None] % 4
+        return counts.measure(lambda: model(torch.zeros_like(mask).long(), mask)).bytes_moved
+
+    assert bytes_moved(48) <= 4.05 * bytes_moved(12)
+
+
+@pytest.mark.parametrize("hider", ["float padding mask", "float mask by head", "segment_ids", "relative_bias"])
+def test_block_lists_are_small_at_a_million_tokens(hider):
+    length = 2**20
+    q = torch.empty(1, 32, length, 64, dtype=torch.float16, device="meta")
+    table = q.new_empty(32, 2 * length - 1).requires_grad_()
+    option = {
+        "float padding mask": {"bias": q.new_empty(1, 1, 1, length)},
+        "float mask by head": {"bias": q.new_empty(1, 32, 1, length)},
+        "segment_ids": {"segment_ids": q.new_empty(1, length, dtype=torch.int32)},
+        "relative_bias": {"mask": q.new_empty(length, dtype=torch.bool), "relative_bias": table},
+    }[hider]
+    sizes = []
+    with (
+        patch("tritonformer.ops.backends.obstacle_to", lambda tensor: None),
+        patch.object(configs, "gpu_of", lambda device: configs.H100),
+        patch.object(
+            KernelInterface, "__getitem__", lambda kernel, _: lambda *a, **k: sizes.append((kernel, a[0].nbytes))
+        ),
+    ):
+        trained = [q.requires_grad_(), table] if hider == "relative_bias" else [q.requires_grad_()]
+        torch.autograd.grad(tf.attention(q, q, q, **option), trained, q)
+    lists = [size for kernel, size in sizes if kernel.__name__ == "attention_block_lists"]
+    assert len(lists) == 1 + len(trained) and sum(lists) < 0.1 * 3 * q.nbytes
+
+
+def test_ragged_memory_is_linear_in_the_number_of_sequences():
+    def peak(count):
+        inputs = leaves(
+            heads(count * 100, count * 100, size=64, dtype=torch.float16) | {"relative_bias": randn(2, 199)}
+        )
+        return counts.peak_bytes(lambda: tf.attention(**inputs, cu_seqlens=arange(count + 1) * 100).sum().backward())
+
+    assert peak(256) <= 4.05 * peak(64)
 
 
 def test_on_the_reference_one_padding_token_costs_no_more_than_none():

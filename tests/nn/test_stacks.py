@@ -7,7 +7,7 @@ from torch import nn
 import tritonformer as tf
 from tests.support import DEVICE, arange, assert_close, forbid_host_reads, padded_batch, randn, tensor, tiny
 from tritonformer.nn.config import CHOICES
-from tritonformer.nn.positions import alibi_slopes, rotary_turns, sinusoids
+from tritonformer.nn.positions import alibi_slopes, rotary_cos_sin, sinusoids
 
 every_position_scheme = pytest.mark.parametrize("positions", CHOICES["positions"])
 
@@ -106,7 +106,7 @@ def test_position_tables():
 
 def test_positions_stay_exact_in_a_half_precision_model():
     model, far = tiny(tf.Decoder, positions="rotary", context=None), tensor([[5001]])
-    assert torch.equal(model.bfloat16().trunk.positions.turns(far), rotary_turns(far, model.config))
+    assert torch.equal(model.bfloat16().trunk.positions.cos_sin(far), rotary_cos_sin(far, model.config))
     assert not list(model.buffers())
 
 
@@ -143,11 +143,34 @@ def test_a_padded_batch_compiles_whole(work, stack):
     assert_close(*results)
 
 
-def test_an_unpadded_batch_is_never_read_on_the_host(work):
+@pytest.mark.parametrize("has_documents", [False, True])
+def test_an_unpadded_batch_is_never_read_on_the_host_while_it_is_traced(work, has_documents):
     model, ids = tiny(tf.Decoder), padded_batch((5, 5))[0]
+    inputs = {"segment_ids": ids // 25 if has_documents else None, "labels": ids}
     with forbid_host_reads():
-        model(ids, segment_ids=ids // 25, labels=ids).loss.backward()
+        loss = model(ids, **inputs).loss
+        loss.backward()
     assert work.launches
+    assert_close(loss, model(ids, **inputs).loss)
+
+
+@pytest.mark.parametrize("positions", ["learned", "t5"])
+@pytest.mark.parametrize("stack", [tf.Encoder, tf.Decoder, tf.EncoderDecoder])
+def test_a_nan_stays_in_its_row_of_a_padded_batch(work, always_long, stack, positions):
+    model, x, mask = tiny(stack, positions=positions), randn(4, 8, 32), arange(32).view(4, 8) != 31
+    x[0, 0, 0] = torch.nan
+    decoder_inputs = {"decoder_inputs_embeds": randn(4, 5, 32)} if stack is tf.EncoderDecoder else {}
+    hidden = model(inputs_embeds=x, attention_mask=mask, **decoder_inputs).last_hidden_state
+    assert hidden[0].isnan().all() and hidden[1:].isfinite().all()
+    assert work.launches["attention_decode"] and not work.launches["attention_block_lists"]
+
+
+def test_a_nan_stays_in_its_document(work, always_long):
+    x, documents = randn(2, 40, 32), arange(80).view(2, 40) // 25
+    x[0, 30, 0] = torch.nan
+    hidden = tiny(tf.Encoder)(inputs_embeds=x, segment_ids=documents).last_hidden_state
+    assert torch.equal(hidden.isnan().any(2).nonzero()[:, 1], arange(25, 40))
+    assert work.launches["attention_forward"] and not work.launches["attention_block_lists"]
 
 
 @pytest.mark.parametrize(

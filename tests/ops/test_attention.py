@@ -19,7 +19,7 @@ from tests.support import (
 )
 from tritonformer import attention, reference
 from tritonformer.accuracy.noise import attention_noise
-from tritonformer.kernels.attention import decode, rules
+from tritonformer.kernels.attention import block_mask, selection
 
 LAYOUTS = {
     "dense": lambda x: x,
@@ -67,9 +67,11 @@ def draw_call(rng):
         "scale": lambda: rng.choice((0.3, -0.2, 0.0)),
         "softcap": lambda: rng.choice((1.5, 50.0)),
         "return_lse": lambda: True,
+        "sinks": lambda: randn(n_heads, scale=2.0),
+        "alibi_slopes": lambda: randn(*rng.choice(((n_heads,), (batch, n_heads))), scale=0.05).abs(),
     }
     options = {name: make() for name, make in choices.items() if rng.random() < 0.35}
-    inputs |= {name: options.pop(name) for name in ("bias", "relative_bias") if name in options}
+    inputs |= {name: options.pop(name) for name in ("bias", "relative_bias", "sinks") if name in options}
     return inputs, options
 
 
@@ -79,9 +81,9 @@ def test_any_mix_of_shapes_strides_and_options(monkeypatch, long, seed):
     torch.manual_seed(seed)
     inputs, options = draw_call(random.Random(2 * seed + long))
     if long:
-        monkeypatch.setattr(rules, "SHORT_CALL", 0)
-        monkeypatch.setattr(decode, "MIN_KEYS_TO_PLAN", 1)
-        monkeypatch.setattr(decode, "MIN_KEYS_PER_SPLIT", 40)
+        monkeypatch.setattr(block_mask, "SHORT_CALL", 0)
+        monkeypatch.setattr(block_mask, "MIN_KEYS_TO_SKIP", 1)
+        monkeypatch.setattr(selection, "MIN_KEYS_PER_SPLIT", 40)
     assert_attention(inputs, **options)
 
 
@@ -95,6 +97,37 @@ def test_across_tile_edges(dtype, causal, size):
 @pytest.mark.parametrize("size", [1, 96, 256])
 def test_head_sizes(dtype, size):
     assert_attention(heads(70, 70, n_heads=1, size=size, dtype=dtype), causal=True)
+
+
+@pytest.mark.parametrize("half", [torch.float16, torch.bfloat16])
+@pytest.mark.parametrize(("n_queries", "size", "v_size"), [(70, 512, 512), (1, 512, 512), (40, 320, 128)])
+def test_heads_up_to_512(half, n_queries, size, v_size):
+    inputs = heads(n_queries, 70, kv_heads=1, size=size, v_size=v_size, dtype=half)
+    assert not unnoticed_faults(assert_attention(inputs, causal=True))
+
+
+@pytest.mark.parametrize(("n_queries", "n_keys"), [(40, 70), (3, 600), (20, 0)])
+def test_sinks(dtype, n_queries, n_keys):
+    """One takes little weight, one most of it, and one none."""
+    inputs = heads(n_queries, n_keys, n_heads=3, kv_heads=1, dtype=dtype) | {"sinks": tensor([0.5, 7.0, -torch.inf])}
+    results = assert_attention(inputs, causal=True, return_lse=True)
+    assert not n_keys or not unnoticed_faults(results)
+
+
+@pytest.mark.parametrize("op", [attention, reference.attention])
+def test_a_sink_and_a_slope_by_hand(op):
+    q, k, v = (
+        torch.zeros(1, 1, 2, 4).to(DEVICE),
+        torch.zeros(1, 1, 3, 4).to(DEVICE),
+        torch.eye(3).to(DEVICE)[None, None],
+    )
+    out, lse = op(q, k, v, sinks=tensor([2.0]).log(), alibi_slopes=tensor([2.0]).log(), return_lse=True)
+    torch.testing.assert_close(out[0, 0], tensor([[1 / 2, 1, 1 / 2], [1 / 4, 1 / 2, 1]]) / tensor([[4], [3.75]]))
+    torch.testing.assert_close(lse[0, 0], tensor([4, 3.75]).log())
+
+
+def test_a_bias_on_whole_rows_moves_weight_to_and_from_the_sink():
+    assert_attention(heads(20, 30) | {"sinks": randn(2) + 2, "bias": randn(20, 1)}, return_lse=True)
 
 
 @pytest.mark.parametrize(("n_queries", "n_keys"), [(17, 33), (3, 600), (270, 290)])
@@ -149,7 +182,7 @@ def test_a_row_masked_with_a_large_number_gives_the_mean_of_v(always_long, low, 
 
 
 @pytest.mark.parametrize("hider", ["causal", "mask", "segment_ids", "cache_lengths"])
-def test_faint_tiles_count_when_another_option_hides_the_ordinary_keys(always_long, hider):
+def test_soft_masked_blocks_count_when_another_option_hides_the_ordinary_keys(always_long, hider):
     ordinary = arange(300) >= 256
     option = {"causal": True, "mask": ~ordinary, "segment_ids": ordinary.long()[None], "cache_lengths": tensor([250])}
     bias = torch.where(ordinary, 0.0, torch.finfo(torch.float32).min)
@@ -308,16 +341,17 @@ def test_a_bias_gradient_has_the_shape_of_the_bias(shape):
     ("trained", "passes"),
     [
         ("q", {"dq"}),
-        ("v", {"dq", "dkdv"}),
-        ("k", {"dq", "dkdv"}),
-        ("bias", {"dq", "cells", "plan", "bias_gradient"}),
-        ("relative_bias", {"dq", "cells", "plan", "bias_gradient"}),
+        ("v", {"dkdv"}),
+        ("k", {"dkdv"}),
+        ("bias", {"bias_gradient"}),
+        ("relative_bias", {"bias_gradient"}),
+        ("sinks", set()),
     ],
 )
 def test_only_the_wanted_gradients_are_computed(work, trained, passes):
-    inputs = heads(20, 24) | {"bias": randn(20, 24), "relative_bias": randn(2, 43)}
+    inputs = heads(20, 24) | {"bias": randn(20, 24), "relative_bias": randn(2, 43), "sinks": randn(2)}
     assert_accurate(attention, reference.attention, inputs, frozen=set(inputs) - {trained})
-    assert set(work.launches) == {f"attention_{name}" for name in {"forward", *passes}}
+    assert set(work.launches) == {f"attention_{name}" for name in {"forward", "delta", *passes}}
 
 
 @pytest.mark.parametrize("trained", ["bias", "relative_bias"])

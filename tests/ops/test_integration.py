@@ -30,9 +30,15 @@ def every_attention_option(x):
     return out[:, 0] + lse[:, 0, :, None].exp()
 
 
+def ragged_attention(x):
+    heads, offsets = x.flatten(0, 1)[None, None], arange(4) * (x.shape[1] - 3) // 2
+    return tf.attention(heads, heads, heads, causal=True, cu_seqlens=offsets, sinks=x[0, 0, :1]).view_as(x)
+
+
 OPS = {
     "attention": lambda x: tf.attention(*[x[:, None]] * 3),
     "attention options": every_attention_option,
+    "ragged attention": ragged_attention,
     "layer_norm": lambda x: tf.layer_norm(x, x[0, 0], x[0, 1]),
     "rms_norm residual": lambda x: torch.stack(tf.rms_norm(x, x[0, 0], residual=x)),
     "feed_forward": lambda x: tf.feed_forward(x, x[0], x[1].T, x[0, :, 0], w_gate=x[1]),
@@ -179,6 +185,19 @@ def test_an_exported_op_has_its_gradient_and_its_tangent(work, op, decomposed):
         assert_close(forward_mode(exported, x), forward_mode(op, x))
 
 
+def test_a_masked_call_exports_for_short_and_long_lengths_at_once(work):
+    def masked(x):
+        return tf.attention(x, x, x, mask=x[:, :, None, :, 0] > 0)
+
+    lengths = ({2: torch.export.Dim("length", min=2)},)
+    exported = torch.export.export(Module(masked), (randn(1, 1, 20, 8),), dynamic_shapes=lengths).module()
+    for length in (20, 300):
+        x = randn(1, 1, length, 8)
+        result = with_gradient(exported, x)
+        assert bool(work.launches["attention_block_lists"]) == (length == 300)
+        assert_close(result, with_gradient(masked, x))
+
+
 class Calls(TorchDispatchMode):
     def __init__(self):
         super().__init__()
@@ -193,7 +212,7 @@ class Calls(TorchDispatchMode):
 @pytest.mark.parametrize(
     "op", [*OPS.values(), lambda x: rotary(x[None], x[:1, :2, None, :8].expand(1, 2, 2, 8), 7)], ids=[*OPS, "rotary"]
 )
-def test_every_operator_passes_opcheck(op):
+def test_every_operator_passes_opcheck(always_long, op):
     x = randn(2, 20, 16, scale=0.5)
     with Calls() as inference:
         op(x)
@@ -205,7 +224,7 @@ def test_every_operator_passes_opcheck(op):
         trains = operator is whole[0]
         args = [each.detach().clone() if isinstance(each, torch.Tensor) else each for each in args]
         for argument, each in zip(operator._schema.arguments, args, strict=True):
-            if trains and isinstance(each, torch.Tensor) and each.is_floating_point() and argument.name != "turns":
+            if trains and isinstance(each, torch.Tensor) and each.is_floating_point() and argument.name != "cos_sin":
                 each.requires_grad_()
         torch.library.opcheck(operator, tuple(args))
 

@@ -14,6 +14,9 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from .. import reference
+from ..ops.sequence_checks import offsets_of
+from ..reference.attend import with_sinks
+from ..reference.sequences import gathered, split_sequences
 
 Noise = Callable[..., dict[str, Tensor]]
 _TF32_EPSILON = 2.0**-10
@@ -29,43 +32,74 @@ def _scaled(epsilon: float, **squares: Tensor) -> dict[str, Tensor]:
     return {name.replace("output_", "output "): epsilon * square.detach().sqrt() for name, square in squares.items()}
 
 
-def attention_noise(
-    upstream: list[Tensor], q: Tensor, k: Tensor, v: Tensor, dropout_p: float = 0.0, **options: Any
+def _attention_squares(
+    epsilon: float,
+    upstream: list[Tensor],
+    biases: dict[str, Tensor],
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    sinks: Tensor | None = None,
+    dropout_p: float = 0.0,
+    **options: Any,
 ) -> dict[str, Tensor]:
     """Weights, outputs and score gradients are rounded. The last are differences from delta, which is dO·O."""
-    epsilon, d_out, kv_heads = epsilon_of(q.dtype), upstream[0], k.shape[1]
-    q, k, v = (x.detach().double().nan_to_num() for x in (q, k, v))
+    d_out, (_, kv_heads, n_slots, _) = upstream[0], k.shape
     k, v = (x.repeat_interleave(q.shape[1] // kv_heads, 1) for x in (k, v))
-    biases = {name: options.pop(name) for name in ("bias", "relative_bias") if options.get(name) is not None}
-    biases = {name: bias.detach().double().requires_grad_() for name, bias in biases.items()}
-    options.pop("return_lse", None)
-    with torch.enable_grad():
-        scores = reference.attention_scores(q, k, **biases, **options)
+    scores = with_sinks(reference.attention_scores(q, k, **options), sinks)
     weights = reference.attention_weights(scores.detach())
-    kept = F.dropout(weights, dropout_p)
+    kept = F.dropout(weights[..., :n_slots], dropout_p)
 
     out, out_terms = kept @ v, kept**2 @ v**2
     delta = (out * d_out).sum(3, keepdim=True)
     d_lse = upstream[1][..., None] if upstream[1:] else 0.0
-    d_scores = kept * (d_out @ v.mT) - weights * (delta - d_lse)
+    d_scores = F.pad(kept * (d_out @ v.mT), (0, int(sinks is not None))) - weights * (delta - d_lse)
     drift = weights * (d_out**2 * (out**2 + out_terms)).sum(3, keepdim=True).sqrt()  # from delta: one for a whole row
 
+    squares = {}
+    if scores.requires_grad:  # a bias's gradient sums those of the scores unrounded, and autograd knows which of them
+        variance = drift**2 + (_FLOAT32_EPSILON / epsilon * d_scores) ** 2
+        sums = torch.autograd.grad(scores, list(biases.values()), variance, materialize_grads=True)
+        squares = {f"d_{name}": each for name, each in zip(biases, sums, strict=True)}
+    weights, d_scores, drift = (x[..., :n_slots] for x in (weights, d_scores, drift))
     scale = q.shape[3] ** -0.5 if options.get("scale") is None else options["scale"]
     slope: Any = scale
     if options.get("softcap") is not None:  # 1 − tanh² cancels too, but in float32
         slope = scale * (1 - (scale * q @ k.mT / options["softcap"]).tanh() ** 2 + _FLOAT32_EPSILON / epsilon)
-    squares = {
+    return squares | {
         "output_0": out_terms,
+        "output_1": (_FLOAT32_EPSILON / epsilon) ** 2 * (1 + (weights * (scale**2 * q**2 @ k.mT**2)).sum(3)),
         "d_q": (slope * d_scores) ** 2 @ k**2 + (slope * drift @ k) ** 2,
         "d_k": ((slope**2 * (d_scores**2 + drift**2)).mT @ q**2).unflatten(1, (kv_heads, -1)).sum(2),
         "d_v": (kept.mT**2 @ d_out**2).unflatten(1, (kv_heads, -1)).sum(2),
     }
-    # A bias's gradient sums those of the scores unrounded, and autograd knows which of them.
-    for name, bias in biases.items():
-        variance = drift**2 + (_FLOAT32_EPSILON / epsilon * d_scores) ** 2
-        (squares[f"d_{name}"],) = torch.autograd.grad(scores, bias, variance, retain_graph=True)
-    products = (weights * (scale**2 * q**2 @ k.mT**2)).sum(3)
-    return _scaled(epsilon, **squares) | _scaled(_FLOAT32_EPSILON, output_1=1 + products)
+
+
+@torch.enable_grad()
+def attention_noise(upstream: list[Tensor], q: Tensor, k: Tensor, v: Tensor, **options: Any) -> dict[str, Tensor]:
+    epsilon, cu_seqlens, table = epsilon_of(q.dtype), options.pop("cu_seqlens", None), options.pop("block_table", None)
+    q, k, v = (x.detach().double().nan_to_num() for x in (q, k, v))
+    cache = [options.pop(name, None) for name in ("cache_lengths", "cache_starts", "cache_rows")]
+    k, v, options["cache_lengths"] = gathered(k, v, *cache, table)  # type: ignore[call-arg]
+    names = [name for name in ("bias", "relative_bias", "sinks") if options.get(name) is not None]
+    biases = {name: options[name].detach().double().requires_grad_() for name in names}
+    options = {name: value for name, value in options.items() if name != "return_lse"} | biases
+    if cu_seqlens is None:
+        return _scaled(epsilon, **_attention_squares(epsilon, upstream, biases, q, k, v, **options))
+
+    calls = list(split_sequences(q, k, v, cu_seqlens, table is not None, options))
+    shares = zip(*(gradient.split([call["q"].shape[2] for call in calls], 2) for gradient in upstream), strict=True)
+    parts = [
+        _attention_squares(epsilon, list(share), biases, **call) for share, call in zip(shares, calls, strict=True)
+    ]
+    squares = {name: torch.cat([part[name] for part in parts], 2) for name in ("output_0", "output_1", "d_q")}
+    squares |= {f"d_{n}": torch.stack([part[f"d_{n}"] for part in parts if f"d_{n}" in part]).sum(0) for n in biases}
+    cu_seqlens_k = offsets_of(cu_seqlens, table is not None)[1]
+    start = 0 if cu_seqlens_k is None else int(cu_seqlens_k[0])
+    for name in ("d_k", "d_v"):
+        keys = torch.cat([part[name] for part in parts[1:-1]], 0 if cu_seqlens_k is None else 2)
+        squares[name] = F.pad(keys, (0, 0, start, k.shape[2] - start - keys.shape[2]))
+    return _scaled(epsilon, **squares)
 
 
 def _norm_noise(
@@ -117,6 +151,7 @@ def loss_noise(
 
 NOISE_OF: dict[Callable[..., Any], Noise] = {
     reference.attention: attention_noise,
+    reference.general_attention: attention_noise,
     reference.layer_norm: partial(_norm_noise, True),
     reference.rms_norm: partial(_norm_noise, False),
     reference.linear_cross_entropy: loss_noise,

@@ -11,9 +11,11 @@ from torch import Tensor
 
 from .. import reference
 from ..kernels import configs
-from ..ops.attention import attention
+from ..kernels.attention.call import CacheUpdate
+from ..ops.attention import attention, general_attention
 from ..ops.cross_entropy import linear_cross_entropy
 from ..ops.feed_forward import feed_forward
+from ..ops.kv_cache import update_cache
 from ..ops.norm import layer_norm, rms_norm
 from ..ops.rotary import rotary
 from .rule import Standard, Verdict, run_with_standards
@@ -27,6 +29,7 @@ class Call:
     backward: bool = True
     tf32: bool = False
     exact_dtype: torch.dtype = torch.float64
+    twin: Callable[..., Any] | None = None  # by default, the reference's function of the same name
 
     @contextmanager
     def _precision(self) -> Iterator[None]:
@@ -45,12 +48,18 @@ class Call:
                 torch.autograd.grad(outputs, list(leaves.values()), outputs)
 
     def run_with_standards(self) -> dict[str, tuple[Tensor, Standard]]:
-        twin, frozen = getattr(reference, self.op.__name__), () if self.backward else self.inputs
+        twin, frozen = self.twin or getattr(reference, self.op.__name__), () if self.backward else self.inputs
         with self._precision():
             return run_with_standards(self.op, twin, self.inputs, self.options, None, self.exact_dtype, frozen)
 
     def verdicts(self) -> dict[str, Verdict]:
         return {name: standard.judge(result) for name, (result, standard) in self.run_with_standards().items()}
+
+
+def _updated(update: Callable[[CacheUpdate], tuple[Tensor, Tensor]], **fields: Any) -> tuple[Tensor, ...]:
+    call = CacheUpdate(**fields | {name: fields[name].clone() for name in ("k_cache", "v_cache")})
+    rotated_q, lengths = update(call)
+    return rotated_q, call.k_cache, call.v_cache, lengths.float()
 
 
 class Maker:
@@ -86,10 +95,14 @@ class Maker:
             "causal": lambda: {"causal": True},
             "window": lambda: {"window": (min(n_queries + 50, 200), 1)},
             "mask": lambda: {"mask": queries == documents},
-            # The last document sees no ordinary key, so it must visit the faint tiles.
-            "faint_mask": lambda: {"bias": ((queries != documents) | (queries == 2)) * -1e30},
+            "head_mask": lambda: {
+                "mask": documents == queries - torch.arange(heads, device=self.device)[:, None, None]
+            },
+            # The last document sees no ordinary key, so it must visit the soft-masked blocks.
+            "soft_mask": lambda: {"bias": ((queries != documents) | (queries == 2)) * -1e30},
             "segment_ids": lambda: {"segment_ids": documents.expand(batch, -1)},
             "cache_lengths": lambda: {"cache_lengths": torch.full((batch,), n_keys - 5, device=self.device)},
+            "alibi_slopes": lambda: {"alibi_slopes": 0.5 ** torch.linspace(5, 8, heads, device=self.device)},
             "softcap": lambda: {"softcap": 3.0},
             "dropout_p": lambda: {"dropout_p": 0.1},
             "return_lse": lambda: {"return_lse": True},
@@ -98,6 +111,7 @@ class Maker:
             "bias": {"bias": (n_queries, n_keys)},
             "key_bias": {"bias": (n_keys,)},
             "query_bias": {"bias": (n_queries, 1)},
+            "sinks": {"sinks": (heads,)},
             "relative_bias": {"relative_bias": (heads, n_queries + n_keys - 1)},
         }
         chosen: dict[str, Any] = {}
@@ -106,9 +120,55 @@ class Maker:
                 inputs |= self.random(torch.float32, 1.0, **biases[name])  # which takes the most shared memory
             else:
                 chosen |= available[name]()
-        # float64 would keep the scores that float32 absorbs into a faint mask.
-        exact_dtype = torch.float32 if "faint_mask" in options else torch.float64
+        # float64 would keep the scores that float32 absorbs into a soft mask.
+        exact_dtype = torch.float32 if "soft_mask" in options else torch.float64
         return Call(attention, inputs, chosen, backward=not decoding, exact_dtype=exact_dtype)
+
+    def _integers(self, *values: Any) -> Tensor:
+        return torch.tensor(values, dtype=torch.int32, device=self.device)
+
+    def ragged(self, dtype: torch.dtype, size: int, *options: str, group: int = 1) -> Call:
+        """Sequences that are long, short and empty, with tokens outside them all."""
+        call = self.attention(dtype, size, *options, lengths=(304, 448), group=group, kv_heads=1)
+        call.options["cu_seqlens"] = self._integers(0, 3, 3, 265, 300), self._integers(2, 41, 50, 431, 448)
+        if "relative_bias" in options:
+            call.inputs |= self.random(torch.float32, relative_bias=(group, 761))
+        return call
+
+    def paged(self, size: int, n_queries: tuple[int, ...], page_size: int) -> Call:
+        n_pages, ragged = 640 // page_size, n_queries[0] != n_queries[1]
+        pages = (2 * n_pages, 1, page_size, size)
+        q = (1, 4, sum(n_queries), size) if ragged else (2, 4, n_queries[0], size)
+        table = torch.randperm(2 * n_pages, generator=self.generator, device=self.generator.device).view(2, n_pages)
+        options = {
+            "block_table": table.int().to(self.device),
+            "cache_lengths": self._integers(633, 150),
+            "causal": True,
+        }
+        if ragged:
+            options["cu_seqlens"] = self._integers(0, n_queries[0], sum(n_queries))
+        return Call(attention, self.random(torch.bfloat16, q=q, k=pages, v=pages), options, backward=False)
+
+    def chosen_rows(self) -> Call:
+        inputs = self.random(torch.float16, q=(2, 2, 1, 64), k=(3, 1, 300, 64), v=(3, 1, 300, 64))
+        cache = {"cache_rows": (2, 0), "cache_starts": (0, 21), "cache_lengths": (290, 200)}
+        options = {name: self._integers(*values) for name, values in cache.items()}
+        return Call(general_attention, inputs, options, backward=False)
+
+    def cache_update(self, paged: bool) -> Call:
+        """One way of rotating goes with pages, and the other with chosen rows."""
+        new, cache = (2, 2, 3, 64), (4, 2, 16, 64)
+        inputs = self.random(torch.bfloat16, q=(2, 6, 3, 64), k=new, v=new, k_cache=cache, v_cache=cache)
+        options: dict[str, Any] = self.random(torch.bfloat16, cos=(32, 24), sin=(32, 24))
+        options |= {
+            "cache_lengths": self._integers(14 if paged else 13, 0),
+            "interleaved": paged,
+            "queries_advance": paged,
+        }
+        options["block_table"] = self._integers((3, 1), (0, 2)) if paged else None
+        options["cache_rows"] = None if paged else self._integers(3, 1)
+        twin = partial(_updated, lambda call: reference.update_cache(*call))
+        return Call(partial(_updated, update_cache), inputs, options, backward=False, twin=twin)
 
     def norm(self, width: int, centred: bool = True, residual: bool = True, rows: int = 2) -> Call:
         shape = (2**26 // width if self.large else rows, width)
@@ -142,8 +202,8 @@ class Maker:
         return Call(linear_cross_entropy, inputs, {"target": target.to(self.device), "reduction": reduction})
 
     def rotary(self) -> Call:
-        turns = self.random(torch.float32, turns=(1, 7, 2, 32))
-        return Call(rotary, self.random(torch.bfloat16, x=(2, 7, 15, 64)), {**turns, "n_rotated": 12})
+        cos_sin = self.random(torch.float32, cos_sin=(1, 7, 2, 32))
+        return Call(rotary, self.random(torch.bfloat16, x=(2, 7, 15, 64)), {**cos_sin, "n_rotated": 12})
 
 
 Workload = Callable[[Maker], Call]
@@ -155,23 +215,25 @@ def _attention(dtype: torch.dtype, size: int, *options: str, **shape: Any) -> Wo
     return lambda maker: maker.attention(dtype, size, *options, **shape)
 
 
-def _attention_workloads(kernel: str, flavour: str, size: int) -> dict[str, Workload]:
-    precision, decoding = flavour.partition("_")[0], kernel == "attention_decode"
+def _attention_workloads(kernel: str, variant: str, size: int) -> dict[str, Workload]:
+    precision, decoding = variant.partition("_")[0], kernel == "attention_decode"
     dtype, label = _DTYPES[precision], f"{'decode' if decoding else 'attention'} {precision} {size}"
     plain = "cache_lengths" if decoding else "causal"
     shape: dict[str, Any] = {"lengths": (1, 1040), "group": 4} if decoding else {}
     widest: dict[str, Any] = {"kv_heads": 1}
     if decoding:
         widest |= {"lengths": (1, 2048), "group": 64}
-    elif precision == "float":  # long enough to be planned, but with few visible scores: the simulator is slow at it
+    elif (
+        precision == "float" or size > 256
+    ):  # long enough for a block mask, with few visible scores: the simulator is slow
         widest |= {"lengths": (48, 1376)}
 
     workloads = {}
-    if flavour == "half_with_options":
+    if variant == "half_with_options":
         workloads[f"{label} mask and relative bias"] = _attention(dtype, size, "mask", "relative_bias", **shape)
     elif kernel != "attention_bias_gradient":
         workloads[label] = _attention(dtype, size, plain, **shape)
-    if flavour != "half":
+    if variant != "half":
         fullest = (*_EVERY_OPTION, "cache_lengths" if decoding else "dropout_p")
         other_half = torch.float16 if precision == "half" else dtype
         workloads[f"{label} every option"] = _attention(other_half, size, *fullest, **widest)
@@ -180,19 +242,19 @@ def _attention_workloads(kernel: str, flavour: str, size: int) -> dict[str, Work
 
 def workloads_of(key: str) -> dict[str, Workload]:
     """For a key of the tile tables: first the call to time, and last the one that needs most shared memory."""
-    kernel, flavour, bound = key.split("/")
-    size, dtype = int(bound), _DTYPES.get(flavour.partition("_")[0], torch.bfloat16)
+    kernel, variant, bound = key.split("/")
+    size, dtype = int(bound), _DTYPES.get(variant.partition("_")[0], torch.bfloat16)
     if kernel.startswith("norm"):
         return {f"norm {size}": partial(Maker.norm, width=size)}
     if kernel.startswith("feed_forward"):
-        gated = flavour.endswith("gated")
-        return {f"feed_forward {flavour} {size}": partial(Maker.feed_forward, dtype=dtype, gated=gated, rows=size)}
+        gated = variant.endswith("gated")
+        return {f"feed_forward {variant} {size}": partial(Maker.feed_forward, dtype=dtype, gated=gated, rows=size)}
     if kernel == "cross_entropy_rows":
         return {f"loss {size} classes": partial(Maker.loss, dtype=dtype, n_classes=1000 if size == 1024 else 8209)}
     if kernel == "cross_entropy_weight_gradient":
-        tokens = 1600 if flavour == "half" else 140  # several chunks, which in half precision are long enough for TMA
-        return {f"loss {flavour}": partial(Maker.loss, dtype=dtype, n_classes=145, tokens=tokens)}
-    return _attention_workloads(kernel, flavour, size)
+        tokens = 1600 if variant == "half" else 140  # several chunks, which in half precision are long enough for TMA
+        return {f"loss {variant}": partial(Maker.loss, dtype=dtype, n_classes=145, tokens=tokens)}
+    return _attention_workloads(kernel, variant, size)
 
 
 def with_tf32(workload: Workload) -> Workload:
@@ -207,7 +269,7 @@ _PATHS: dict[str, Workload] = {
     "attention float16 dense": _attention(torch.float16, 128),
     "attention grouped": _attention(torch.bfloat16, 128, "causal", "return_lse", group=4, kv_heads=1),
     "attention mask": _attention(torch.bfloat16, 128, "mask"),
-    "attention faint mask": _attention(torch.bfloat16, 64, "faint_mask", lengths=(400, 400), kv_heads=1),
+    "attention soft mask": _attention(torch.bfloat16, 64, "soft_mask", lengths=(400, 400), kv_heads=1),
     "attention odd sizes": _attention(torch.float16, 72, "causal", "cache_lengths", lengths=(133, 501), v_size=24),
     "attention short": _attention(torch.float16, 24, "mask", "key_bias", lengths=(17, 33), group=3),
     "attention one key": _attention(torch.float16, 8, "query_bias", "dropout_p", "return_lse", lengths=(1, 1)),
@@ -215,6 +277,17 @@ _PATHS: dict[str, Workload] = {
     "attention tf32": with_tf32(_attention(torch.float32, 64, "causal", lengths=(70, 140), kv_heads=1)),
     "attention few queries": _attention(torch.bfloat16, 64, "causal", "return_lse", lengths=(4, 600), kv_heads=1),
     "decode wide group": _attention(torch.bfloat16, 128, lengths=(1, 200), group=64),
+    "attention sinks and alibi": _attention(torch.float16, 64, "sinks", "alibi_slopes", lengths=(70, 140), group=3),
+    "attention mask by head": _attention(
+        torch.bfloat16, 32, "head_mask", "key_bias", lengths=(140, 480), group=2, kv_heads=1
+    ),
+    "ragged": lambda maker: maker.ragged(torch.bfloat16, 128, "causal"),
+    "ragged biases": lambda maker: maker.ragged(torch.float16, 32, "window", "bias", "relative_bias", "sinks", group=2),
+    "paged decode": partial(Maker.paged, size=128, n_queries=(1, 1), page_size=16),
+    "paged prefill": partial(Maker.paged, size=64, n_queries=(2, 70), page_size=128),
+    "cache rows": Maker.chosen_rows,
+    "cache update": partial(Maker.cache_update, paged=False),
+    "cache update paged": partial(Maker.cache_update, paged=True),
     "rms_norm 1": partial(Maker.norm, width=1, centred=False, residual=False, rows=3),
     "rms_norm many rows": partial(Maker.norm, width=4100, centred=False, rows=140),
     "feed_forward dropout": partial(

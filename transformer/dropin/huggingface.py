@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ..ops.attention import banded_attention
+from ..ops.attention import general_attention
 from ..ops.tensors import may_read
 from .declarations import NAME, noting_declarations, trusts_flags
 from .sdpa import mask_or_bias
@@ -74,7 +74,10 @@ def attention_forward(
     segment_ids = _packed_sequences(query, key, kwargs, bool(options.get("causal") or options.get("window")))
 
     sinks = s_aux if sinks is None else sinks
-    out = banded_attention(
+    row_sinks = None
+    if sinks is not None and sinks.dim() != 1:  # [B, H, L, 1]
+        row_sinks, sinks = sinks.squeeze(3), None
+    out = general_attention(
         query,
         key,
         value,
@@ -82,14 +85,14 @@ def attention_forward(
         scale=scaling,
         softcap=softcap or None,
         dropout_p=dropout,
-        return_lse=sinks is not None,
+        sinks=sinks,
+        return_lse=row_sinks is not None,
         **options,
     )
-    if sinks is not None:
+    if row_sinks is not None:
         # A sink is one more term in the softmax's denominator.
         heads, lse = out
-        sinks = sinks[:, None] if sinks.dim() == 1 else sinks.squeeze(3)  # [H], or [B, H, L, 1]
-        out = (heads * torch.sigmoid(lse - sinks)[..., None]).to(heads.dtype)
+        out = (heads * torch.sigmoid(lse - row_sinks)[..., None]).to(heads.dtype)
     return out.transpose(1, 2).contiguous(), None
 
 

@@ -8,7 +8,8 @@ from torch import Tensor, nn
 
 from .. import reference
 from ..nn.tracing import Untraceable
-from ..ops.attention import banded_attention
+from ..ops.attention import general_attention
+from ..ops.block_mask import inverted
 
 
 def _check_mask(name: str, mask: Tensor, *shapes: tuple[int, ...]) -> None:
@@ -24,7 +25,10 @@ def _as_options(masks: list[Tensor]) -> dict[str, Any]:
     additive = [mask for mask in masks if mask.dtype is not torch.bool]
     if len(blocking) == 2:
         additive.append(torch.where(blocking.pop(), -torch.inf, 0.0))
-    return {"mask": ~blocking[0] if blocking else None, "bias": sum(additive[1:], additive[0]) if additive else None}
+    return {
+        "mask": inverted(blocking[0]) if blocking else None,
+        "bias": sum(additive[1:], additive[0]) if additive else None,
+    }
 
 
 class MultiheadAttention(Untraceable, nn.MultiheadAttention):
@@ -82,10 +86,10 @@ class MultiheadAttention(Untraceable, nn.MultiheadAttention):
                 f"query, key and value must be all 2-D or all 3-D, not {[tuple(x.shape) for x in (query, key, value)]}"
             )
         batched = query.dim() == 3
-        packed = None
+        fused = None
         if self.in_proj_weight is not None and query is key and key is value:
-            packed = self._split_heads(F.linear(query, self.in_proj_weight, self.in_proj_bias))
-        q, k, v = map(self._split_heads, self._project(query, key, value)) if packed is None else packed.chunk(3, dim=1)
+            fused = self._split_heads(F.linear(query, self.in_proj_weight, self.in_proj_bias))
+        q, k, v = map(self._split_heads, self._project(query, key, value)) if fused is None else fused.chunk(3, dim=1)
         n_batch, n_heads, n_queries, _ = q.shape
         n_keys = k.shape[2]
         k, v = self._with_extra_slots(k, self.bias_k), self._with_extra_slots(v, self.bias_v)
@@ -113,8 +117,8 @@ class MultiheadAttention(Untraceable, nn.MultiheadAttention):
             heads = weights @ v
             weights = weights.mean(1) if average_attn_weights else weights
         else:
-            packed = None if n_extra else packed
-            heads = banded_attention(q, k, v, qkv=packed, causal=causal, top_left=True, dropout_p=dropout_p, **options)
+            fused = None if n_extra else fused
+            heads = general_attention(q, k, v, qkv=fused, causal=causal, top_left=True, dropout_p=dropout_p, **options)
 
         if not batched:
             return self.out_proj(heads[0].transpose(0, 1).flatten(1)), None if weights is None else weights[0]

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..ops.attention import banded_attention
+from ..ops.attention import general_attention
 
 
 def mask_or_bias(attn_mask: Tensor | None) -> dict[str, Any]:
@@ -43,7 +43,7 @@ def _over_batch(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, options: d
     def merged(x: Tensor) -> Tensor:
         return x.reshape(math.prod(x.shape[:-3]), *x.shape[-3:])
 
-    out = banded_attention(
+    out = general_attention(
         merged(q), merged(k), merged(v), **mask_or_bias(None if mask is None else merged(mask)), **options
     )
     return out.view(*batch, *out.shape[1:])
@@ -69,6 +69,23 @@ def broadcast_attention(
     return out[0] if n_dims == 2 else out
 
 
+def _is_ragged(x: Tensor) -> bool:
+    """Whether it is a jagged [B, H, ragged, D] with no gaps between its sequences."""
+    nested: Any = x
+    return x.layout == torch.jagged and x.dim() == 4 and nested._ragged_idx == 2 and nested.lengths() is None
+
+
+def _jagged_attention(query: Any, key: Any, value: Any, enable_gqa: bool, **options: Any) -> Tensor:
+    if key.shape[2] != value.shape[2]:
+        raise ValueError("key and value must be nested alike: make them from one tensor of offsets")
+    q, k, v = _match_heads(query.values()[None], key.values()[None], value.values()[None], enable_gqa)
+    shortest, longest = query._maybe_min_seqlen, query._maybe_max_seqlen
+    out = general_attention(q, k, v, cu_seqlens=(query.offsets(), key.offsets()), max_seqlen_q=longest, **options)
+    tokens = out.squeeze(0).transpose(0, 1).contiguous()
+    nested = torch.nested.nested_tensor_from_jagged(tokens, query.offsets(), min_seqlen=shortest, max_seqlen=longest)
+    return nested.transpose(1, 2)
+
+
 def scaled_dot_product_attention(
     query: Tensor,
     key: Tensor,
@@ -80,12 +97,14 @@ def scaled_dot_product_attention(
     enable_gqa: bool = False,
 ) -> Tensor:
     """torch's signature and meaning. Tiles that `attn_mask` hides, by False, −inf or finfo.min, are skipped."""
+    options: dict[str, Any] = {"causal": is_causal, "top_left": True, "scale": scale, "dropout_p": dropout_p}
     if query.is_nested:
+        if attn_mask is None and _is_ragged(query) and _is_ragged(key) and _is_ragged(value):
+            return _jagged_attention(query, key, value, enable_gqa, **options)
         # Not through torch.nn.functional, where a program may have put this very function.
         return torch._C._nn.scaled_dot_product_attention(
             query, key, value, attn_mask, dropout_p, is_causal, scale=scale, enable_gqa=enable_gqa
         )
-    options: dict[str, Any] = {"causal": is_causal, "top_left": True, "scale": scale, "dropout_p": dropout_p}
     # A CausalBias is a tensor whose data is not the mask. Importing its class would import Triton.
     if attn_mask is not None and hasattr(attn_mask, "variant"):
         if is_causal:
@@ -96,5 +115,5 @@ def scaled_dot_product_attention(
     q_shape, k_shape, v_shape = query.shape, key.shape, value.shape
     alike = len(q_shape) == len(k_shape) == len(v_shape) == 4 and k_shape[:2] == v_shape[:2]
     if alike and q_shape[0] == k_shape[0] and (q_shape[1] == k_shape[1] or enable_gqa):
-        return banded_attention(query, key, value, **mask_or_bias(attn_mask), **options)
+        return general_attention(query, key, value, **mask_or_bias(attn_mask), **options)
     return broadcast_attention(query, key, value, attn_mask, enable_gqa, **options)

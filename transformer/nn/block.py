@@ -7,10 +7,11 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from .. import reference
-from ..ops.attention import banded_attention
+from ..ops.attention import general_attention
 from ..ops.feed_forward import feed_forward
 from ..ops.rotary import rotary
 from ..ops.tensors import autocast_dtype
+from ..reference import CuSeqlens
 from .cache import KVCache
 from .config import Config
 from .fusing import is_plain
@@ -23,12 +24,15 @@ class Context:
     Not a dataclass or tuple, because FSDP would then cast the float32 position tables in it to half precision.
     """
 
+    cu_seqlens: Tensor | None = None
     segment_ids: Tensor | None = None
-    turns: Tensor | None = None
+    cos_sin: Tensor | None = None
     relative_bias: Tensor | None = None
 
     memory: Tensor | None = None  # the encoder's output
-    memory_ids: tuple[Tensor, Tensor] | None = None  # the batch row of each query and each key of the memory
+    # Under padding, one of these tells which keys of the memory belong to which queries.
+    memory_cu_seqlens: tuple[Tensor, Tensor] | None = None
+    memory_ids: tuple[Tensor, Tensor] | None = None
 
     # New keys go to these rows and slots of the cache. In a decoding step the keys are then read from it.
     cache: KVCache | None = None
@@ -41,6 +45,10 @@ class Context:
     may_drop = True  # generation turns dropout off here, and leaves the modules' modes alone
 
     attentions: list[Tensor] | None = None  # collects each attention's weights, in order
+
+
+def _heads_first(heads: Tensor, is_ragged: bool) -> Tensor:
+    return (heads.flatten(0, 1)[None] if is_ragged else heads).transpose(1, 2)
 
 
 class _Attention(nn.Module):
@@ -61,16 +69,25 @@ class _Attention(nn.Module):
         return projected.unflatten(-1, (projected.shape[-1] // self.config.size_of_head, self.config.size_of_head))
 
     def _attend(
-        self, q: Tensor, k: Tensor, v: Tensor, context: Context, qkv: Tensor | None = None, **options: Any
+        self,
+        x: Tensor,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        context: Context,
+        qkv: Tensor | None = None,
+        cu_seqlens: CuSeqlens | None = None,
+        **options: Any,
     ) -> Tensor:
+        """The result has the shape of `x`."""
         options["scale"] = self.config.attention_scale
         if context.attentions is not None:
             context.attentions.append(
                 reference.attention_weights(reference.attention_scores(q, k, **options)).to(q.dtype)
             )
         dropout_p = self.config.attention_dropout if self.training and context.may_drop else 0.0
-        heads = banded_attention(q, k, v, qkv=qkv, dropout_p=dropout_p, **options)
-        return self.out(heads.transpose(1, 2).flatten(2))
+        heads = general_attention(q, k, v, qkv=qkv, cu_seqlens=cu_seqlens, dropout_p=dropout_p, **options)
+        return self.out(heads.transpose(1, 2).reshape(*x.shape[:2], self.config.n_heads * q.shape[3]))
 
 
 class SelfAttention(_Attention):
@@ -84,21 +101,23 @@ class SelfAttention(_Attention):
     def forward(self, x: Tensor, context: Context) -> Tensor:
         n_heads, key_heads = self.config.n_heads, self.config.key_heads
         qkv = self._heads(self.qkv(x))  # [B, T, H + 2·Hkv, D]
-        if context.turns is not None:
-            qkv = rotary(qkv, context.turns, n_heads + key_heads)
-        packed = qkv.transpose(1, 2)
-        q, k, v = packed.split((n_heads, key_heads, key_heads), dim=1)
+        if context.cos_sin is not None:
+            qkv = rotary(qkv, context.cos_sin, n_heads + key_heads)
+        fused = _heads_first(qkv, context.cu_seqlens is not None)
+        q, k, v = fused.split((n_heads, key_heads, key_heads), dim=1)
         lengths = None
         if context.cache is not None:
             context.cache.write(self, context.rows, context.slots, qkv[:, :, n_heads:])
             if context.is_step:
                 (k, v), lengths = context.cache.read(self, context.n_slots), context.cache.lengths
         return self._attend(
+            x,
             q,
             k,
             v,
             context,
-            None if context.is_step else packed,
+            None if context.is_step else fused,
+            context.cu_seqlens,
             causal=self.causal,
             window=self.window,
             relative_bias=context.relative_bias,
@@ -117,15 +136,17 @@ class CrossAttention(_Attention):
         return self._heads(self.kv(memory))
 
     def forward(self, x: Tensor, context: Context) -> Tensor:
+        cu_seqlens = context.memory_cu_seqlens
         if context.memory_cache is not None:
             (k, v), lengths = context.memory_cache.read(self), context.memory_cache.lengths
         else:
             assert context.memory is not None
-            k, v = (part.transpose(1, 2) for part in self.keys_values(context.memory).chunk(2, dim=2))
+            k, v = _heads_first(self.keys_values(context.memory), cu_seqlens is not None).chunk(2, dim=1)
             lengths = None
-        queries = x if len(x) == len(k) else x.flatten(0, 1)[None]  # as a packed memory is
-        q = self._heads(self.q(queries)).transpose(1, 2)
-        return self._attend(q, k, v, context, segment_ids=context.memory_ids, cache_lengths=lengths).view(x.shape)
+        q = _heads_first(self._heads(self.q(x)), cu_seqlens is not None)
+        return self._attend(
+            x, q, k, v, context, None, cu_seqlens, segment_ids=context.memory_ids, cache_lengths=lengths
+        )
 
 
 class FeedForward(nn.Module):

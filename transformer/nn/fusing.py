@@ -1,6 +1,7 @@
 """When a kernel or a CUDA graph may stand in for a module instead of calling it."""
 
 from torch import Tensor, nn
+from torch._subclasses import FakeTensor  # what a plain weight is while it is exported
 from torch.nn.modules import module as every_module
 
 
@@ -23,4 +24,4 @@ def is_plain(module: nn.Module, kind: type[nn.Module] = nn.Linear) -> bool:
     """False under adapters, hooks, parametrisations, and sharded or quantised weights, all of which act in the call."""
     if type(module) is not kind or is_hooked(module):
         return False
-    return kind is not nn.Linear or type(module.weight) in (nn.Parameter, Tensor)
+    return kind is not nn.Linear or type(module.weight) in (nn.Parameter, Tensor, FakeTensor)

@@ -91,7 +91,7 @@ class Generative(Model):
         context.is_step, context.may_drop, context.cache, context.memory_cache = True, False, cache, memory_cache
         context.rows = torch.arange(len(cache.lengths), device=device)[:, None]
         relative_bias = trunk.positions.relative_bias(1, cache.capacity, device)
-        turns = trunk.positions.turns(torch.arange(cache.capacity, device=device))
+        cos_sin = trunk.positions.cos_sin(torch.arange(cache.capacity, device=device))
         # The kernels stop at each row's length, but the reference multiplies every slot that it is shown.
         shown = repeat(cache.capacity) if self.attends_on_kernels() else count(longest + 1)
 
@@ -99,7 +99,7 @@ class Generative(Model):
             context.slots, context.n_slots = cache.lengths[:, None].clone(), next(shown)
             cache.lengths += 1
             context.relative_bias = None if relative_bias is None else relative_bias[:, -context.n_slots :]
-            context.turns = None if turns is None else turns[context.slots]
+            context.cos_sin = None if cos_sin is None else cos_sin[context.slots]
             x = self.add_token_types(self.embed_tokens(tokens[:, None]))
             return self._logits(trunk(x, context.slots, context).last[:, 0])
 

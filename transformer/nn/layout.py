@@ -4,6 +4,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from ..ops.launching import is_traced
 from ..ops.tensors import may_read
 
 
@@ -18,13 +19,15 @@ def documents_of(position_ids: Tensor, inputs: Tensor | None) -> Tensor | None:
 class Layout:
     """A batch with no padding stays [B, L]. One with padding is packed into a single row of its real tokens.
 
-    Packing reads their number from the device. Where that cannot be done, or with `keep_rows`, the batch keeps its
-    rows, and each row's real tokens move to its front.
+    Attention takes padded rows and documents as a ragged batch, which needs their numbers read from the device. Where
+    that cannot be done, or with `keep_rows`, the batch keeps its rows, each row's real tokens move to its front, and
+    attention goes by `segment_ids`.
 
     Attributes:
         index: each token's place in the flattened batch, or None if none has moved.
         real: which tokens are not padding, or None if all are real.
         segment_ids: a different id for each row and document that share a packed row, or None.
+        cu_seqlens: where each of those starts among the flattened tokens, or None.
         positions: counted from the start of the token's row or document.
     """
 
@@ -60,6 +63,17 @@ class Layout:
             starts = torch.stack([group != group.roll(1, 1) for group in groups]).any(0)
             self.segment_ids = starts.cumsum(1, dtype=torch.int32)
             self.positions = self.positions - (self.positions * starts).cummax(1).values
+        self.cu_seqlens: Tensor | None = None
+        if segment_ids is None and self.index is not None and self.real is None:
+            self.cu_seqlens = self.row_offsets()
+        elif (
+            segment_ids is not None
+            and self.real is None
+            and not keep_rows
+            and may_read(segment_ids)
+            and not is_traced()
+        ):
+            self.cu_seqlens = F.pad(self.positions.flatten() == 0, (0, 1), value=True).nonzero()[:, 0]
         if self.real is not None:
             self.positions = self.positions * self.real
 
@@ -67,6 +81,18 @@ class Layout:
         """The row of the batch that each token came from."""
         rows = torch.arange(self.shape[0], device=self.device, dtype=torch.int32)
         return self.pack(rows[:, None].expand(self.shape), padding)
+
+    def row_offsets(self) -> Tensor:
+        """Where each row starts among the flattened tokens, if none of them is padding."""
+        if self.mask is None:
+            return torch.arange(self.shape[0] + 1, device=self.device) * self.shape[1]
+        return F.pad(self.mask.sum(1).cumsum(0), (1, 0))
+
+    def longest(self) -> int:
+        """At least the length of every row or document."""
+        if self.cu_seqlens is None:
+            return self.positions.shape[1]
+        return self.shape[1] if len(self.cu_seqlens) <= self.shape[0] + 1 else int(self.cu_seqlens.diff().max())
 
     def places(self) -> tuple[Tensor, Tensor]:
         """Each token's row and slot in a KV cache. Padding goes past its row's length, where nothing reads it."""

@@ -118,8 +118,8 @@ class Model(nn.Module):
             raise ValueError(f"the {prefix}input is empty: it needs at least one token")
         check_tensor(f"{prefix}attention_mask", mask, weight, "any", shape)
         check_tensor("segment_ids", segment_ids, weight, "integer", shape)
-        # In one long row, the reference would multiply every pair of tokens in the batch.
-        keep_rows = keep_rows or (mask is not None and not self.attends_on_kernels())
+        # The reference would take a ragged batch one sequence at a time.
+        keep_rows = keep_rows or (not (mask is segment_ids is None) and not self.attends_on_kernels())
         return Layout(shape, inputs.device, mask, segment_ids, keep_rows)
 
     def embed_tokens(self, ids: Tensor) -> Tensor:

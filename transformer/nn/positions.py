@@ -18,7 +18,7 @@ def sinusoids(positions: Tensor, width: int) -> Tensor:
     return torch.stack((angles.sin(), angles.cos()), -1).flatten(-2)[..., :width]
 
 
-def rotary_turns(positions: Tensor, config: Config) -> Tensor:
+def rotary_cos_sin(positions: Tensor, config: Config) -> Tensor:
     """[..., 2, head size / 2]: the cosines and sines of each position's angles."""
     frequencies = _frequencies(config.size_of_head, config.rotary_base, positions.device)
     if config.rotary_scaling is not None:
@@ -55,7 +55,7 @@ class Positions(nn.Module):
 
     def __init__(self, config: Config, causal: bool) -> None:
         super().__init__()
-        self.config, self.causal = config, causal
+        self.config, self.causal, self.are_relative = config, causal, config.positions in ("t5", "alibi")
         if config.positions == "learned":
             self.table = nn.Embedding(config.context or 0, config.width)
         elif config.positions == "t5":
@@ -66,12 +66,12 @@ class Positions(nn.Module):
             return self.table(positions)
         return sinusoids(positions, self.config.width) if self.config.positions == "sinusoidal" else None
 
-    def turns(self, positions: Tensor) -> Tensor | None:
-        return rotary_turns(positions, self.config) if self.config.positions == "rotary" else None
+    def cos_sin(self, positions: Tensor) -> Tensor | None:
+        return rotary_cos_sin(positions, self.config) if self.config.positions == "rotary" else None
 
     def relative_bias(self, n_queries: int, n_keys: int, device: torch.device) -> Tensor | None:
         config = self.config
-        if config.positions not in ("t5", "alibi"):
+        if not self.are_relative:
             return None
         offsets = torch.arange(max(n_queries + n_keys - 1, 0), device=device) - (n_keys - 1)
         if config.positions == "alibi":

@@ -130,13 +130,10 @@ class EncoderDecoder(Generative):
         positions = self.decoder.positions_of(target, None)
         context = self.decoder.context_for(target, positions, output_attentions)
         context.memory = memory
-        if source.index is not None or target.index is not None:
-            query_rows, key_rows = target.rows(), source.rows(padding=-2)
-            if len(query_rows) != len(key_rows):  # one side is packed into a single row, so both must be
-                query_rows, key_rows, context.memory = (
-                    tensor.flatten(0, 1)[None] for tensor in (query_rows, key_rows, memory)
-                )
-            context.memory_ids = query_rows, key_rows
+        if source.real is not None or target.real is not None:
+            context.memory_ids = target.rows(), source.rows(padding=-2)
+        elif source.index is not None or target.index is not None:
+            context.memory_cu_seqlens = target.row_offsets(), source.row_offsets()
         x = self.embed(target, decoder_input_ids, decoder_inputs_embeds)
         last, every = self.decoder(x, positions, context, output_hidden_states)
 

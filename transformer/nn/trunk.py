@@ -46,9 +46,12 @@ class Trunk(nn.Module):
 
     def context_for(self, layout: Layout, positions: Tensor, output_attentions: bool = False) -> Context:
         context = Context()
-        context.segment_ids = layout.segment_ids
-        context.turns = self.positions.turns(positions)
-        context.relative_bias = self.positions.relative_bias(positions.shape[1], positions.shape[1], positions.device)
+        context.cu_seqlens = layout.cu_seqlens
+        context.segment_ids = layout.segment_ids if layout.cu_seqlens is None else None
+        context.cos_sin = self.positions.cos_sin(positions)
+        if self.positions.are_relative:
+            longest = layout.longest()
+            context.relative_bias = self.positions.relative_bias(longest, longest, positions.device)
         context.attentions = [] if output_attentions else None
         return context
 

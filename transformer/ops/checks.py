@@ -15,7 +15,7 @@ def check_tensor(
     if not isinstance(tensor, Tensor):
         raise TypeError(f"{name} must be a tensor, not {type(tensor).__name__}")
     if tensor.is_nested:
-        raise TypeError(f"{name} is a nested tensor, which the ops do not take: pack its rows, and use segment_ids")
+        raise TypeError(f"{name} is a nested tensor, which the ops do not take: pass its values, with cu_seqlens")
     if tensor.dtype is not dtype and dtype != "any":
         is_float = dtype == "float" and tensor.is_floating_point()
         if not is_float and not (dtype == "integer" and tensor.dtype in INTEGER_DTYPES):

@@ -64,7 +64,8 @@ def filled_by(load: Callable[[], Launcher]) -> Callable[[Allocate], Allocate]:
             lambda *values: unwrapped(launch(*regrouped(parameters, values))),
             lambda *values: unwrapped(allocate(*regrouped(parameters, values))),
         )
-        torch.library.register_autograd(operator, refuse_gradient)
+        if not operator._schema.is_mutable:
+            torch.library.register_autograd(operator, refuse_gradient)
 
         @wraps(allocate)
         def call(*args: Any) -> Any:

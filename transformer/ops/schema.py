@@ -8,10 +8,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..kernels.attention.call import Mutated
+
 # torch.library.infer_schema knows no records, and refuses the optional results that stand for what is not wanted.
 _TYPES: dict[object, str] = {
     Tensor: "Tensor",
     Tensor | None: "Tensor?",
+    Mutated: "Tensor({name}!)",
     int: "SymInt",
     int | None: "SymInt?",
     float: "float",
@@ -38,7 +41,7 @@ def _fields(parameters: dict[str, Any]) -> Iterator[tuple[str, Any]]:
 
 
 def schema_of(parameters: dict[str, Any], returns: Any) -> str:
-    arguments = ", ".join(f"{_TYPES[annotation]} {name}" for name, annotation in _fields(parameters))
+    arguments = ", ".join(f"{_TYPES[kind].format(name=name)} {name}" for name, kind in _fields(parameters))
     return f"({arguments}) -> ({', '.join(_TYPES[result] for result in typing.get_args(returns))})"
 
 

@@ -1,29 +1,17 @@
-"""The naive twin of each op: same signature and meaning, plain PyTorch, every intermediate in memory.
+"""The twin of attention."""
 
-Products run in the inputs' dtype; softmax, norms and the loss in at least float32. Arguments are not checked.
-The kernels' path borrows no logic from here, since a fault in it would then pass every comparison.
-"""
-
-from collections.abc import Callable
-from functools import partial, reduce
+from functools import reduce
+from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from .layers import widened
+from .sequences import CuSeqlens, gathered, split_sequences
+
 Window = tuple[int | None, int | None]
 SegmentIds = Tensor | tuple[Tensor, Tensor]
-
-ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
-    "relu": F.relu,
-    "gelu": F.gelu,
-    "gelu_tanh": partial(F.gelu, approximate="tanh"),
-    "silu": F.silu,
-}
-
-
-def _widened(x: Tensor) -> Tensor:
-    return x.to(torch.promote_types(x.dtype, torch.float32))
 
 
 def _query_positions(n_queries: int, n_slots: int, cache_lengths: Tensor | None, device: torch.device) -> Tensor:
@@ -53,15 +41,19 @@ def attention_scores(
     cache_lengths: Tensor | None = None,
     scale: float | None = None,
     softcap: float | None = None,
+    alibi_slopes: Tensor | None = None,
+    top_left: bool = False,
 ) -> Tensor:
-    """[B, H, L, S], with −inf wherever a key is hidden."""
+    """[B, H, L, S], with −inf wherever a key is hidden. `top_left` puts query i at position i."""
     n_queries, n_slots = q.shape[2], k.shape[2]
     k = _for_each_query_head(k, q.shape[1], cache_lengths)
     scale = max(q.shape[-1], 1) ** -0.5 if scale is None else scale
     # An unscaled product would overflow float16 early.
-    scores = _widened((q * scale) @ k.mT) if q.dtype is torch.float16 else _widened(q @ k.mT) * scale
+    scores = widened((q * scale) @ k.mT) if q.dtype is torch.float16 else widened(q @ k.mT) * scale
     keys = torch.arange(n_slots, device=q.device)
     positions = _query_positions(n_queries, n_slots, cache_lengths, q.device)
+    if top_left:
+        positions = torch.arange(n_queries, device=q.device)[None]
     offsets = keys - positions[:, None, :, None]
 
     if softcap is not None:
@@ -69,6 +61,8 @@ def attention_scores(
     if relative_bias is not None:
         entries = (offsets[:, 0] + n_slots - 1).clamp(max=relative_bias.shape[1] - 1)
         scores = scores + relative_bias.to(scores.dtype)[:, entries].transpose(0, 1)
+    if alibi_slopes is not None:
+        scores = scores - alibi_slopes.to(scores.dtype)[..., None, None] * offsets.abs()
     if bias is not None:
         scores = scores + bias.to(scores.dtype)
 
@@ -90,6 +84,13 @@ def attention_scores(
     return torch.where(reduce(torch.logical_and, conditions), scores, -torch.inf) if conditions else scores
 
 
+def with_sinks(scores: Tensor, sinks: Tensor | None) -> Tensor:
+    """A sink is one more score in each row, of a key with no value."""
+    if sinks is None:
+        return scores
+    return torch.cat((scores, sinks.to(scores.dtype)[:, None, None].expand(*scores.shape[:3], 1)), dim=3)
+
+
 def attention_weights(scores: Tensor) -> Tensor:
     """The softmax, except that a row with nothing visible gives zeros and takes no gradient."""
     empty = scores.isneginf().all(-1, keepdim=True)
@@ -102,6 +103,39 @@ def _log_sum_exp(scores: Tensor) -> Tensor:
     # Without the shift, torch's gradient loses the count of keys in a row of finfo.min.
     shift = scores.detach().amax(-1) if scores.shape[-1] else scores.new_zeros(())
     return (shift + (scores - shift[..., None]).logsumexp(-1)).masked_fill(empty, -torch.inf)
+
+
+def _attend(
+    q: Tensor, k: Tensor, v: Tensor, *, sinks: Tensor | None, dropout_p: float, return_lse: bool, **options: Any
+) -> tuple[Tensor, ...]:
+    scores = with_sinks(attention_scores(q, k, **options), sinks)
+    weights = attention_weights(scores)
+    weights = F.dropout(weights if sinks is None else weights[..., :-1], dropout_p)
+    out = weights.to(v.dtype) @ _for_each_query_head(v, q.shape[1], options["cache_lengths"])
+    return (out, _log_sum_exp(scores)) if return_lse else (out,)
+
+
+def general_attention(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    *,
+    cu_seqlens: CuSeqlens | None = None,
+    cache_lengths: Tensor | None = None,
+    cache_starts: Tensor | None = None,
+    cache_rows: Tensor | None = None,
+    block_table: Tensor | None = None,
+    **options: Any,
+) -> Any:
+    """Gathers a cache into rows, and runs each sequence of a ragged batch alone."""
+    k, v, cache_lengths = gathered(k, v, cache_lengths, cache_starts, cache_rows, block_table)
+    options = {"sinks": None, "dropout_p": 0.0, "return_lse": False, "cache_lengths": cache_lengths} | options
+    if cu_seqlens is None:
+        results = _attend(q, k, v, **options)
+    else:
+        parts = [_attend(**part) for part in split_sequences(q, k, v, cu_seqlens, block_table is not None, options)]
+        results = tuple(torch.cat(each, dim=2) for each in zip(*parts, strict=True))
+    return results if options["return_lse"] else results[0]
 
 
 def attention(
@@ -118,12 +152,17 @@ def attention(
     cache_lengths: Tensor | None = None,
     scale: float | None = None,
     softcap: float | None = None,
+    alibi_slopes: Tensor | None = None,
+    sinks: Tensor | None = None,
+    cu_seqlens: CuSeqlens | None = None,
+    block_table: Tensor | None = None,
     dropout_p: float = 0.0,
     return_lse: bool = False,
 ) -> Tensor | tuple[Tensor, Tensor]:
-    scores = attention_scores(
+    return general_attention(
         q,
         k,
+        v,
         causal=causal,
         mask=mask,
         bias=bias,
@@ -133,90 +172,10 @@ def attention(
         cache_lengths=cache_lengths,
         scale=scale,
         softcap=softcap,
+        alibi_slopes=alibi_slopes,
+        sinks=sinks,
+        cu_seqlens=cu_seqlens,
+        block_table=block_table,
+        dropout_p=dropout_p,
+        return_lse=return_lse,
     )
-    weights = F.dropout(attention_weights(scores), dropout_p)
-    out = weights.to(v.dtype) @ _for_each_query_head(v, q.shape[1], cache_lengths)
-    return (out, _log_sum_exp(scores)) if return_lse else out
-
-
-def _norm(
-    x: Tensor,
-    weight: Tensor | None,
-    bias: Tensor | None,
-    eps: float,
-    residual: Tensor | None,
-    out_dtype: torch.dtype | None,
-    centred: bool,
-) -> Tensor | tuple[Tensor, Tensor]:
-    summed = x if residual is None else x + residual
-    out = _widened(summed)
-    if centred:
-        out = out - out.mean(-1, keepdim=True)
-    out = out * torch.rsqrt(out.square().mean(-1, keepdim=True) + eps)
-    if weight is not None:
-        out = out * weight
-    if bias is not None:
-        out = out + bias
-    out = out.to(out_dtype or x.dtype)
-    return out if residual is None else (out, summed)
-
-
-def layer_norm(
-    x: Tensor,
-    weight: Tensor | None = None,
-    bias: Tensor | None = None,
-    *,
-    eps: float = 1e-5,
-    residual: Tensor | None = None,
-    out_dtype: torch.dtype | None = None,
-) -> Tensor | tuple[Tensor, Tensor]:
-    return _norm(x, weight, bias, eps, residual, out_dtype, centred=True)
-
-
-def rms_norm(
-    x: Tensor,
-    weight: Tensor | None = None,
-    *,
-    eps: float = 1e-6,
-    residual: Tensor | None = None,
-    out_dtype: torch.dtype | None = None,
-) -> Tensor | tuple[Tensor, Tensor]:
-    return _norm(x, weight, None, eps, residual, out_dtype, centred=False)
-
-
-def feed_forward(
-    x: Tensor,
-    w_up: Tensor,
-    w_down: Tensor,
-    b_up: Tensor | None = None,
-    b_down: Tensor | None = None,
-    *,
-    activation: str = "gelu",
-    w_gate: Tensor | None = None,
-    b_gate: Tensor | None = None,
-    dropout_p: float = 0.0,
-) -> Tensor:
-    activate, up = ACTIVATIONS[activation], F.linear(x, w_up, b_up)
-    hidden = activate(up) if w_gate is None else activate(F.linear(x, w_gate, b_gate)) * up
-    return F.linear(F.dropout(hidden, dropout_p), w_down, b_down)
-
-
-def linear_cross_entropy(
-    hidden: Tensor,
-    weight: Tensor,
-    target: Tensor,
-    *,
-    bias: Tensor | None = None,
-    ignore_index: int = -100,
-    reduction: str = "mean",
-) -> Tensor:
-    logits = _widened(F.linear(hidden, weight, bias)).reshape(target.numel(), len(weight))
-    loss = F.cross_entropy(logits, target.reshape(-1).long(), ignore_index=ignore_index, reduction=reduction)
-    return loss.view(target.shape) if reduction == "none" else loss
-
-
-def rotary(x: Tensor, turns: Tensor, n_rotated: int) -> Tensor:
-    low, high = _widened(x[:, :, :n_rotated]).chunk(2, dim=-1)
-    cos, sin = turns[:, :, None].unbind(-2)
-    rotated = torch.cat((low * cos - high * sin, high * cos + low * sin), dim=-1)
-    return torch.cat((rotated.to(x.dtype), x[:, :, n_rotated:]), dim=2)
