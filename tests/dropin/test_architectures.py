@@ -16,7 +16,7 @@ tf.huggingface.register()
 # Text, vision, audio and multimodal; and those whose masks, flags or look-up of attention are unusual.
 ON_THE_KERNELS = (
     *("llama", "gemma3_text", "modernbert", "bart", "dinov2", "whisper", "clip", "llava"),
-    *("pegasus_x", "bigbird_pegasus", "deepseek_v4", "splinter", "paligemma"),
+    *("pegasus_x", "bigbird_pegasus", "deepseek_v4", "splinter", "paligemma", "umt5"),
 )
 
 

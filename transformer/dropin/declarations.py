@@ -13,11 +13,13 @@ NAME = "tritonformer"
 # By config class: whether the flags on its attention modules stand for a mask that was left out.
 _has_true_flags: dict[type, bool] = {}
 _inherited: dict[type, bool] = {}  # the same, for the parts of a model that are no models themselves
+# These declare support for SDPA, but in transformers 5.17 their flags make even that differ from eager.
+_UNTRUE = ("doge", "kosmos-2", "kosmos_2_text_model", "kosmos_2_vision_model", "moshi", "moshi_depth", "umt5")
 
 
 def trusts_flags(config: Any) -> bool:
     # With this field, PaliGemma asks for a causal mask and flags its modules otherwise.
-    if getattr(config, "use_bidirectional_attention", None):
+    if getattr(config, "use_bidirectional_attention", None) or getattr(config, "model_type", None) in _UNTRUE:
         return False
     return _has_true_flags.get(type(config), _inherited.get(type(config), False))
 
