@@ -1,19 +1,19 @@
-"""Which GPU a launch is for, and the tile shapes to use on it.
+"""Which GPU a launch is for, and the tile shapes and options to use on it."""
 
-Shapes come from tables/<architecture>.json, with tables/portable.json for whatever that leaves out.
-A key reads kernel/variant/size, and serves every size up to its own.
-"""
-
-import json
+from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import cache
-from pathlib import Path
 from typing import NamedTuple
+from unittest.mock import patch
 
 import torch
 import triton
 
-TABLES = Path(__file__).parent / "tables"
+from .tile_tables import Tiles, table_key, table_of
+from .tuned_tiles import read_tuned, tuned_path
+
 INTERPRETING: bool = triton.knobs.runtime.interpret
+_overrides: dict[str, Tiles] = {}
 
 
 class Gpu(NamedTuple):
@@ -22,17 +22,7 @@ class Gpu(NamedTuple):
     has_tma: bool
     # Blackwell's driver misdescribes a tensor with gaps that spans fewer bytes than this (triton#10442).
     least_strided_tma: int = 0
-
-
-class Tiles(NamedTuple):
-    """A program's block of rows × cols, the depth of one step of a product, and Triton's launch options."""
-
-    rows: int
-    cols: int
-    depth: int
-    warps: int
-    stages: int
-    programs_per_sm: int = 1  # how many should be resident together
+    name: str = ""  # of a real card
 
 
 # The interpreter follows this card's tables, so that tests cross the tile edges that it does.
@@ -49,7 +39,8 @@ def gpu_of(device: torch.device) -> Gpu:
             "Set the variable before Python starts."
         )
     target = triton.runtime.driver.active.get_current_target()
-    return describe(target.backend, target.arch, torch.cuda.get_device_properties(device).multi_processor_count)
+    card = torch.cuda.get_device_properties(device)
+    return describe(target.backend, target.arch, card.multi_processor_count)._replace(name=card.name)
 
 
 def describe(vendor: str, architecture: int | str, num_sms: int) -> Gpu:
@@ -60,22 +51,21 @@ def describe(vendor: str, architecture: int | str, num_sms: int) -> Gpu:
 
 
 @cache
-def table_of(architecture: str) -> dict[str, Tiles]:
-    paths = (TABLES / "portable.json", TABLES / f"{architecture}.json")
-    tables = (json.loads(path.read_bytes()) for path in paths if path.exists())
-    return {key: Tiles(*shape) for table in tables for key, shape in table.items()}
-
-
-@cache
-def table_key(kernel: str, variant: str, size: int) -> str:
-    """The key with the smallest size that is at least `size`, or else the largest."""
-    prefix = f"{kernel}/{variant}/"
-    sizes = sorted(int(key.removeprefix(prefix)) for key in table_of("portable") if key.startswith(prefix))
-    return prefix + str(next((bound for bound in sizes if bound >= size), sizes[-1]))
+def table_for(gpu: Gpu) -> dict[str, Tiles]:
+    """The shipped table, under whatever has been tuned for this card."""
+    shipped = table_of(gpu.architecture)
+    return shipped | read_tuned(tuned_path(gpu.name), shipped) if gpu.name else shipped
 
 
 def tiles_for(device: torch.device, kernel: str, variant: str, size: int) -> Tiles:
-    return table_of(gpu_of(device).architecture)[table_key(kernel, variant, size)]
+    key = table_key(kernel, variant, size)
+    return _overrides.get(key) or table_for(gpu_of(device))[key]
+
+
+@contextmanager
+def tiles_overridden(tiles: dict[str, Tiles]) -> Iterator[None]:
+    with patch.dict(_overrides, tiles):
+        yield
 
 
 def options(warps: int = 4, stages: int = 3, fuse: bool = True) -> dict[str, int]:

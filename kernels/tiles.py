@@ -37,13 +37,25 @@ def extent_of(tensor: torch.Tensor) -> int:
     return (steps + 1) * tensor.element_size()
 
 
-def _suits_tma(tensor: torch.Tensor, strides: tuple[int, ...], ragged: bool) -> bool:
-    gpu = configs.gpu_of(tensor.device)
+def suits_tma(tensor: torch.Tensor, ragged: bool) -> bool:
+    gpu, strides = configs.gpu_of(tensor.device), tensor.stride()
     if not gpu.has_tma or tensor.element_size() != 2 or strides[-1] != 1 or tensor.numel() == 0:
         return False
     if gpu.least_strided_tma and (ragged or not tensor.is_contiguous()) and extent_of(tensor) <= gpu.least_strided_tma:
         return False
     return tensor.data_ptr() % 16 == 0 and all(stride > 0 and stride % 8 == 0 for stride in strides[:-1])
+
+
+def descriptor_fields(tensor: torch.Tensor, rows: int, cols: int, ragged: bool) -> tuple[Any, ...]:
+    """The base, shape, strides and block of a descriptor that is about to be launched with."""
+    if tensor.is_cuda and not hasattr(_thread, "has_context"):
+        # Triton encodes descriptors before it gives a new thread its CUDA context. A device guard gives none.
+        torch.cuda.set_device(tensor.device)
+        _thread.has_context = True
+    if ragged:
+        made = create_ragged_descriptor(tensor[0], [1, rows, cols], ragged_dim=1)
+        return made.base, made.shape, made.strides, made.block_shape
+    return tensor, list(tensor.shape), list(tensor.stride()), [1] * (tensor.dim() - 2) + [rows, cols]
 
 
 def tile_source(tensor: torch.Tensor, rows: int, cols: int, use_tma: bool, ragged: bool = False) -> tuple[Any, Any]:
@@ -52,17 +64,9 @@ def tile_source(tensor: torch.Tensor, rows: int, cols: int, use_tma: bool, ragge
     They travel as two kernel arguments because Triton 3.6 cannot launch with a descriptor inside a tuple.
     The descriptor of a `ragged` tensor, [1, H, tokens, D], is for `load_ragged_tile`.
     """
-    strides = tensor.stride()
-    if not (use_tma and _suits_tma(tensor, strides, ragged)):
-        return tensor, strides
-    if tensor.is_cuda and not hasattr(_thread, "has_context"):
-        # Triton encodes descriptors before it gives a new thread its CUDA context. A device guard gives none.
-        torch.cuda.set_device(tensor.device)
-        _thread.has_context = True
-    if ragged:
-        return create_ragged_descriptor(tensor[0], [1, rows, cols], ragged_dim=1), None
-    block = [1] * (len(strides) - 2) + [rows, cols]
-    return TensorDescriptor(tensor, list(tensor.shape), list(strides), block), None
+    if use_tma and suits_tma(tensor, ragged):
+        return TensorDescriptor(*descriptor_fields(tensor, rows, cols, ragged)), None
+    return tensor, tensor.stride()
 
 
 @triton.jit
@@ -151,3 +155,16 @@ def wgmma_wait(product: tl.tensor) -> tl.tensor:
         return tl.inline_asm_elementwise("mov.b32 $0, $1;", "=r,r", [product], tl.float32, True, 1)
     else:
         return product
+
+
+@triton.jit
+def opaque(flags: tl.tensor) -> tl.tensor:
+    """Hides where `flags` came from.
+
+    Triton 3.6 lays out a product's operand by its sources. After a join and a load of bytes, it gives each thread so
+    long a run that a product of depth 16 comes out wrong.
+    """
+    if not INTERPRETING and tl.target_info.is_cuda():
+        return tl.inline_asm_elementwise("mov.b32 $0, $1;", "=r,r", [flags.to(tl.int32)], tl.int32, False, 1) != 0
+    else:
+        return flags

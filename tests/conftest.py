@@ -18,6 +18,7 @@ import tritonformer  # noqa: E402
 from benchmarks.offline import run_on  # noqa: E402
 from benchmarks.offline.compilers import Compilers  # noqa: E402
 from benchmarks.offline.work import watch  # noqa: E402
+from tritonformer.kernels.attention import selection  # noqa: E402
 
 settings.register_profile(
     "seeded", derandomize=True, database=None, deadline=None, suppress_health_check=list(HealthCheck)
@@ -38,10 +39,12 @@ def pytest_runtest_setup(item):
 
 
 @pytest.fixture(autouse=True)
-def work():
+def work(monkeypatch):
     """Every test runs the kernels or fails, with stray accesses caught and torch.empty full of NaN."""
     torch.manual_seed(0)
     torch.use_deterministic_algorithms(True, warn_only=True)
+    # That is set for its NaN alone: the default backward pass is to be tested too.
+    monkeypatch.setattr(selection, "are_deterministic_algorithms_enabled", lambda: False)
     with run_on(SIMULATED) if SIMULATED else nullcontext(), tritonformer.backend("triton"), watch() as watched:
         yield watched
 

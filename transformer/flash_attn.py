@@ -1,7 +1,6 @@
 """flash-attn 2's seven functions, with its layouts, defaults and return values. Changing the import is the whole port.
 
-Tensors are [batch, tokens, heads, size], or [tokens, heads, size] with `cu_seqlens`. Gradients repeat bit for bit
-whatever `deterministic` says.
+Tensors are [batch, tokens, heads, size], or [tokens, heads, size] with `cu_seqlens`.
 """
 
 from .dropin.flash_attention import (

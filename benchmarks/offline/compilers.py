@@ -7,8 +7,9 @@ from typing import Any, NamedTuple
 from unittest.mock import patch
 
 from tritonformer.accuracy.workloads import WORKLOADS, Maker
+from tritonformer.kernels.configs import tiles_overridden
 
-from .gpus import Target, compile_for, tiles_overridden
+from .gpus import Target, compile_for
 from .sass import machine_code
 
 

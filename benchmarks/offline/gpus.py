@@ -55,7 +55,7 @@ def _inspect(kernel: CompiledKernel, target: Target) -> None:
     if kernel.metadata.shared > target.shared_memory:
         raise Fault(f"{kernel.name} needs {kernel.metadata.shared} bytes of shared memory, of {target.shared_memory}")
     if found := hazards(kernel):
-        raise Fault(f"ptxas has broken {kernel.name}: {found[0]}")
+        raise Fault(f"the compiler has broken {kernel.name}: {found[0]}")
 
 
 @contextmanager
@@ -105,10 +105,3 @@ def run_on(target: str) -> Iterator[list[Launch]]:
     launches: list[Launch] = []
     with _standing_in(TARGETS[target], lambda *call: launches.append(launch(*call))):
         yield launches
-
-
-@contextmanager
-def tiles_overridden(tiles: dict[str, configs.Tiles]) -> Iterator[None]:
-    table_of = configs.table_of
-    with patch.object(configs, "table_of", lambda architecture: table_of(architecture) | tiles):
-        yield

@@ -1,4 +1,4 @@
-"""Known ways in which ptxas breaks sound PTX on sm_90. The simulator runs the PTX, and cannot see them."""
+"""Known ways in which compilers break a kernel. Two are ptxas's, on sm_90, and the simulator cannot see those."""
 
 import re
 from collections import defaultdict
@@ -106,8 +106,15 @@ def broken_descriptors(ops: list[Op]) -> Iterator[str]:
                 yield f"{op} builds a descriptor from a stale register"
 
 
+def overlong_operands(ttgir: str) -> Iterator[str]:
+    """Four threads hold a row of an mma's left operand, each in runs of kWidth."""
+    for depth, run in re.findall(r"tt\.dot .* : tensor<\d+x(\d+)x\w+, #ttg\.dot_op<[^>]*kWidth = (\d+)", ttgir):
+        if 4 * int(run) > int(depth):
+            yield f"a product of depth {depth} has its operand in runs of {run}"
+
+
 def hazards(kernel: CompiledKernel) -> list[str]:
-    if "wgmma" not in kernel.asm.get("ptx", ""):
-        return []
-    ops = machine_code(kernel).ops
-    return sorted({*overwritten_operands(ops), *broken_descriptors(ops)})
+    ptx = kernel.asm.get("ptx", "")
+    ops = machine_code(kernel).ops if "wgmma" in ptx else []
+    found = {*overwritten_operands(ops), *broken_descriptors(ops)} if ops else set()
+    return sorted(found | set(overlong_operands(kernel.asm["ttgir"]) if "mma.sync" in ptx else ()))

@@ -1,6 +1,7 @@
 """Attention backward: one pass for dQ and one for dK and dV, each rebuilding the weights tile by tile.
 
-Every gradient element is summed by one program in a fixed order, so results repeat bit for bit.
+Every gradient element is summed by one program in a fixed order, so results repeat bit for bit. On sm_90, hopper/
+has a faster pass whose dQ does not.
 """
 
 from typing import NamedTuple
@@ -19,7 +20,7 @@ from .delta import compute_delta, load_delta, load_row_stats, lowest_maxima
 from .masking import Band, Tile, key_band, query_band
 from .params import AttentionParams, params_of
 from .scores import drop, keep_scaled, needs_soft_masked, score_gradient, scores_of, survivors
-from .selection import config_for, is_long, key_sources, query_sources
+from .selection import config_for, is_long, key_sources, one_pass_config, query_sources
 from .seqlen import (
     BLOCK,
     SIZES,
@@ -191,15 +192,21 @@ def backward(
         _zero(*gradients._replace(sinks=None))
         return
 
+    lowest_max = None if block_mask.bias_states is None else lowest_maxima(row_stats)
+    inputs = Backward(call, attn, block_mask, d_out, row_stats, lowest_max)
+    dq, dk, dv = gradients[:3]
+    if dq is not None and dk is not None and dv is not None and (hopper := one_pass_config(call, d_out, row_stats)):
+        from .hopper.backward import hopper_backward  # only where this release's Gluon is known
+
+        hopper_backward(dq, dk, dv, call, attn, block_lists(inputs.lists_by_key(), n_heads), hopper, d_out, row_stats)
+        gradients = gradients._replace(q=None, k=None, v=None)
+
     if gradients.q is not None:
         config = config_for("attention_dq", call)
         attention_dq[(n_heads * count_work_tiles(call.cu_seqlens_q, n_batch, n_queries, config.block_q),)](
             *_with_strides(gradients.q), row_stats, q, q.stride(), d_out, d_out.stride(), *key_sources(call, config),
             attn, block_lists(block_mask.by_query, n_heads), *sequences, group, config.block_q, **config.constants,
         )
-
-    lowest_max = None if block_mask.bias_states is None else lowest_maxima(row_stats)
-    inputs = Backward(call, attn, block_mask, d_out, row_stats, lowest_max)
     if gradients.k is not None or gradients.v is not None:
         config = config_for("attention_dkdv", call)
         lists = block_lists(inputs.lists_by_key(), n_heads)

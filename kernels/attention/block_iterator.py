@@ -38,6 +38,15 @@ class BlockIterator(NamedTuple):
     band: Band
 
 
+class Steps(NamedTuple):
+    """A program's tiles as one series, the PARTIAL ones first."""
+
+    first_partial: tl.tensor
+    n_partial: tl.tensor
+    first_full: tl.tensor
+    n_tiles: tl.tensor
+
+
 def block_lists(lists: torch.Tensor | None, n_heads: int) -> BlockLists | None:
     if lists is None:
         return None
@@ -95,3 +104,20 @@ def advance(
         return tl.where(step < blocks.band.full_start, step, step + _full_in_band(attn, blocks.band)), peeked
     else:
         return step, peeked
+
+
+@triton.jit
+def ordered_steps(attn: AttentionParams, blocks: BlockIterator) -> Steps:
+    first_partial, n_partial = steps_of(attn, blocks, PARTIAL)
+    first_full, n_full = steps_of(attn, blocks, FULL)
+    return Steps(first_partial, n_partial, first_full, n_partial + n_full)
+
+
+@triton.jit
+def tile_of_step(attn: AttentionParams, blocks: BlockIterator, steps: Steps, step: tl.tensor) -> tl.tensor:
+    is_partial = step < steps.n_partial
+    place = tl.where(is_partial, steps.first_partial + step, steps.first_full + step - steps.n_partial)
+    peeked = peek(blocks, place)
+    partial, _ = advance(attn, blocks, place, peeked, PARTIAL)
+    full, _ = advance(attn, blocks, place, peeked, FULL)
+    return tl.where(is_partial, partial, full)

@@ -35,6 +35,7 @@ class AttentionCall(NamedTuple):
     softcap: float | None
     dropout_p: float
     return_lse: bool
+    deterministic: bool
 
     @property
     def n_sequences(self) -> int:

@@ -37,9 +37,9 @@ MAX_QUERIES, MAX_SPLITS = tl.constexpr(MAX_DECODE_QUERIES), tl.constexpr(selecti
 @triton.jit
 def _write_rows(
     out: Heads, stats: tl.tensor, lse: tl.tensor, attn: AttentionParams, seq: SeqlenInfo, softmax: Softmax,
-    heads: tl.tensor, queries: tl.tensor,
+    acc: tl.tensor, heads: tl.tensor, queries: tl.tensor,
 ) -> None:
-    rows = finish_softmax(attn, seq, softmax, heads, queries, stats, lse)
+    rows = acc * finish_softmax(attn, seq, softmax, heads, queries, stats, lse)[:, None]
     pointers, inside = query_addresses(out, seq, heads[:, None], queries[:, None], tl.arange(0, rows.shape[1])[None, :])
     tl.store(pointers, narrow(rows, out.source.dtype.element_ty), inside)
 
@@ -80,18 +80,18 @@ def attention_decode(
             Heads(q, q_strides, sequences, DIM), seq, heads[:, None], queries[:, None], tl.arange(0, BLOCK_D)[None, :]
         )
         band = key_band(attn, seq, row // group, (row + ROWS - 1) // group - row // group + 1, BLOCK_K)
-        softmax = attend(
+        softmax, acc = attend(
             tl.load(pointers, inside, other=0.0), Heads(k, k_strides, sequences, DIM),
             Heads(v, v_strides, sequences, V_DIM), attn, seq,
             BlockIterator(lists, sequence, kv_head * group, 0, BLOCK // BLOCK_K, band), heads[:, None], kv_head, None,
             queries, split, n_splits, BLOCK_K, BLOCK_V, PRECISION,
         )
         if partials is None:
-            _write_rows(Heads(out, out_strides, sequences, V_DIM), stats, lse, attn, seq, softmax, heads, queries)
+            _write_rows(Heads(out, out_strides, sequences, V_DIM), stats, lse, attn, seq, softmax, acc, heads, queries)
         else:
             partial = _partial_of(partials, row_index(seq, heads, queries), split, n_splits, BLOCK_V)
             exists = queries < seq.n_queries
-            tl.store(partial[:, None] + tl.arange(0, BLOCK_V)[None, :], softmax.acc, exists[:, None])
+            tl.store(partial[:, None] + tl.arange(0, BLOCK_V)[None, :], acc, exists[:, None])
             tl.store(partial + BLOCK_V, softmax.row_max, exists)
             tl.store(partial + BLOCK_V + 1, softmax.row_sum, exists)
 
@@ -112,11 +112,11 @@ def attention_merge(
 
     row_max = tl.max(maxima, 0, keep_dims=True)
     decay = tl.exp2(exponent(attn, maxima, finite_max(row_max)))
-    row_sum = tl.sum(sums * decay, 0, keep_dims=True)
-    softmax = Softmax(row_max, row_sum, tl.sum(accs * decay[:, None], 0, keep_dims=True))
+    softmax = Softmax(row_max, tl.sum(sums * decay, 0, keep_dims=True))
+    acc = tl.sum(accs * decay[:, None], 0, keep_dims=True)
     seq, one_row = seqlen_info(sequences, batch, None, n_heads, n_queries, 0), tl.zeros([1], tl.int32)
     _write_rows(
-        Heads(out, out_strides, sequences, V_DIM), stats, lse, attn, seq, softmax, head + one_row, query + one_row
+        Heads(out, out_strides, sequences, V_DIM), stats, lse, attn, seq, softmax, acc, head + one_row, query + one_row
     )
 
 

@@ -31,21 +31,22 @@ ELEMENTS_AT_ONCE = 8192
 
 
 @triton.jit
-def _planes(row_stats: tl.tensor, seq: SeqlenInfo, head: tl.tensor, queries: tl.tensor) -> tl.tuple:
+def row_stats_index(seq: SeqlenInfo, head: tl.tensor, queries: tl.tensor) -> tl.tuple:
+    """Of the maximum, the inverse sum and delta."""
     length = seq.n_blocks * BLOCK
-    first = row_stats + (wide(seq.q_batch) * seq.n_heads + head) * 3 * length + seq.first_block * BLOCK + queries
+    first = (wide(seq.q_batch) * seq.n_heads + head) * 3 * length + seq.first_block * BLOCK + queries
     return first, first + length, first + 2 * length
 
 
 @triton.jit
 def load_row_stats(row_stats: tl.tensor, seq: SeqlenInfo, head: tl.tensor, queries: tl.tensor) -> tl.tuple:
-    planes = _planes(row_stats, seq, head, queries)
-    return tl.load(planes[0]), tl.load(planes[1])
+    index = row_stats_index(seq, head, queries)
+    return tl.load(row_stats + index[0]), tl.load(row_stats + index[1])
 
 
 @triton.jit
 def load_delta(row_stats: tl.tensor, seq: SeqlenInfo, head: tl.tensor, queries: tl.tensor) -> tl.tensor:
-    return tl.load(_planes(row_stats, seq, head, queries)[2])
+    return tl.load(row_stats + row_stats_index(seq, head, queries)[2])
 
 
 @triton.jit(do_not_specialize=[*SIZES, "n_heads"])
@@ -70,10 +71,10 @@ def attention_delta(
         weight = tl.exp2(exponent(attn, sink_level(attn, head), row_max)) * inverse_sum
         tl.store(d_sinks + row_index(seq, head, queries), -weight * delta, queries < seq.n_queries)
 
-    planes = _planes(row_stats, seq, head, queries)
-    tl.store(planes[0], row_max)
-    tl.store(planes[1], inverse_sum)
-    tl.store(planes[2], delta)
+    index = row_stats_index(seq, head, queries)
+    tl.store(row_stats + index[0], row_max)
+    tl.store(row_stats + index[1], inverse_sum)
+    tl.store(row_stats + index[2], delta)
 
 
 def compute_delta(

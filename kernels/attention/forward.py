@@ -11,7 +11,7 @@ from .decode import MAX_QUERIES, decode
 from .key_loop import attend
 from .masking import key_band
 from .params import AttentionParams, params_of
-from .selection import config_for, forward_kernels, key_sources
+from .selection import config_for, forward_kernels, hopper_config, key_sources
 from .seqlen import (
     BLOCK,
     SIZES,
@@ -47,13 +47,13 @@ def attention_forward(
     queries = query + tl.arange(0, BLOCK_Q)
 
     band = key_band(attn, seq, query, BLOCK_Q, BLOCK_K)
-    softmax = attend(
+    softmax, acc = attend(
         load_queries(Heads(q, q_strides, sequences, DIM), seq, head, query, BLOCK_Q, BLOCK_D),
         Heads(k, k_strides, sequences, DIM), Heads(v, v_strides, sequences, V_DIM), attn, seq,
         BlockIterator(lists, sequence, head, query // BLOCK, BLOCK // BLOCK_K, band), head, head // group, query,
         queries, 0, 1, BLOCK_K, BLOCK_V, PRECISION,
     )
-    rows = finish_softmax(attn, seq, softmax, head, queries, stats, lse)
+    rows = acc * finish_softmax(attn, seq, softmax, head, queries, stats, lse)[:, None]
     store_queries(Heads(out, out_strides, sequences, V_DIM), seq, head, query, rows)
 
 
@@ -70,7 +70,11 @@ def forward(
     decodes, is_tiled = forward_kernels(call)
     if decodes:
         decode(out, stats, lse, call, attn, lists, takes_all=not is_tiled)
-    if is_tiled:
+    if is_tiled and (hopper := hopper_config("attention_hopper_forward", call)):
+        from .hopper.forward import hopper_forward  # only where this release's Gluon is known
+
+        hopper_forward(results, call, attn, lists, hopper, long_only=decodes)
+    elif is_tiled:
         config = config_for("attention_forward", call)
         attention_forward[(n_heads * count_work_tiles(call.cu_seqlens_q, n_batch, n_queries, config.block_q),)](
             out, out.stride(), stats, lse, q, q.stride(), *key_sources(call, config), attn, lists,

@@ -10,7 +10,7 @@ from .masking import Tile
 from .params import AttentionParams
 from .scores import drop, needs_soft_masked, scores_of, survivors
 from .seqlen import Heads, SeqlenInfo, load_keys
-from .softmax import Softmax, online_softmax, start_softmax
+from .softmax import Softmax, online_softmax
 
 
 @triton.jit
@@ -18,12 +18,13 @@ def attend(
     q: tl.tensor, k: Heads, v: Heads, attn: AttentionParams, seq: SeqlenInfo, blocks: BlockIterator, head: tl.tensor,
     kv_head: tl.tensor, query: tl.tensor, queries: tl.tensor, split: tl.tensor, n_splits: tl.tensor,
     BLOCK_K: tl.constexpr, BLOCK_V: tl.constexpr, PRECISION: tl.constexpr,
-) -> Softmax:
-    """Run the tile `q` past share number `split` of the keys that `blocks` visits."""
+) -> tl.tuple:
+    """Run the tile `q` past share number `split` of the keys that `blocks` visits. Returns Σ weights·V too."""
     BLOCK_Q: tl.constexpr = q.shape[0]
     BLOCK_D: tl.constexpr = q.shape[1]
     N_STATES: tl.constexpr = 3 if blocks.lists is not None and attn.bias is not None else 2
-    softmax = start_softmax(BLOCK_Q, BLOCK_V)
+    softmax = Softmax(tl.full([BLOCK_Q], -INF, tl.float32), tl.zeros([BLOCK_Q], tl.float32))
+    acc = tl.zeros([BLOCK_Q, BLOCK_V], tl.float32)
     for STATE in tl.static_range(N_STATES):
         start, count = steps_of(attn, blocks, STATE)
         if STATE == SOFT_MASKED:
@@ -42,9 +43,9 @@ def attend(
                 keys = load_keys(k, seq, kv_head, key, BLOCK_K, BLOCK_D, STATE != FULL)
                 products = dot(q, tl.trans(keys), None, PRECISION)  # [BLOCK_Q, BLOCK_K]
                 scores, _ = scores_of(attn, seq, tile, products, STATE != FULL)
-                weights, softmax = online_softmax(attn, softmax, scores)
+                weights, decay, softmax = online_softmax(attn, softmax, scores)
+                acc *= decay[:, None]
                 weights = drop(attn, weights, survivors(attn, seq, tile, BLOCK_Q, BLOCK_K))
                 values = load_keys(v, seq, kv_head, key, BLOCK_K, BLOCK_V, STATE != FULL)
-                acc = dot(narrow(weights, values.dtype), values, softmax.acc, PRECISION)
-                softmax = Softmax(softmax.row_max, softmax.row_sum, acc)
-    return softmax
+                acc = dot(narrow(weights, values.dtype), values, acc, PRECISION)
+    return softmax, acc

@@ -5,7 +5,7 @@ import triton.language as tl
 
 from ..activations import tanh
 from ..dropout import kept
-from ..tiles import INF, LOG2E, wide
+from ..tiles import INF, LOG2E, opaque, wide
 from .masking import Tile, load_over, visible
 from .params import AttentionParams, look_up
 from .seqlen import SeqlenInfo
@@ -19,7 +19,8 @@ def relative_index(attn: AttentionParams, seq: SeqlenInfo, query: tl.tensor, key
 
 
 @triton.jit
-def _relative_bias(attn: AttentionParams, seq: SeqlenInfo, tile: Tile) -> tl.tensor:
+def relative_bias_of(attn: AttentionParams, seq: SeqlenInfo, tile: Tile, lanes: tl.tensor = None) -> tl.tensor:
+    """`lanes` counts up to twice the tile's longer side, for a kernel that must choose its layout."""
     if tile.query is None:
         index, inside = relative_index(attn, seq, tile.queries, tile.keys)
         return look_up(attn.relative_bias, tile.head, index, inside).to(tl.float32)
@@ -27,7 +28,8 @@ def _relative_bias(attn: AttentionParams, seq: SeqlenInfo, tile: Tile) -> tl.ten
         # A tile holds few distinct offsets: load those as one strip, then spread it along the diagonals.
         offsets = (tile.keys - tile.key) - (tile.queries - tile.query)
         REACH: tl.constexpr = offsets.shape[0] if offsets.shape[0] > offsets.shape[1] else offsets.shape[1]
-        index, inside = relative_index(attn, seq, tile.query, tile.key + tl.arange(0, 2 * REACH) - REACH)
+        places = tl.arange(0, 2 * REACH) if lanes is None else lanes
+        index, inside = relative_index(attn, seq, tile.query, tile.key + places - REACH)
         strip = look_up(attn.relative_bias, tile.head, index, inside).to(tl.float32)
         spread = tl.gather(strip, (offsets + REACH).reshape(offsets.shape[0] * offsets.shape[1]), 0)
         return spread.reshape(offsets.shape)
@@ -42,11 +44,13 @@ def _alibi(attn: AttentionParams, seq: SeqlenInfo, tile: Tile) -> tl.tensor:
 
 @triton.jit
 def scores_of(
-    attn: AttentionParams, seq: SeqlenInfo, tile: Tile, products: tl.tensor, MASKED: tl.constexpr
+    attn: AttentionParams, seq: SeqlenInfo, tile: Tile, products: tl.tensor, MASKED: tl.constexpr,
+    relative_bias: tl.tensor = None,
 ) -> tl.tuple:
     """Scale, soft-cap, add biases, hide. Returns the scores and the slope of the soft-cap.
 
     An unMASKED tile is wholly visible and its dense bias is zero. A folded scale is left to `log2_weights`.
+    `relative_bias` is the tile's, if the caller has looked it up.
     """
     scores, cap_slope = products, 1.0
     if attn.softcap is not None:
@@ -55,7 +59,7 @@ def scores_of(
     elif not attn.folds_scale:
         scores = products * attn.scale
     if attn.relative_bias is not None:
-        scores += _relative_bias(attn, seq, tile)
+        scores += relative_bias_of(attn, seq, tile) if relative_bias is None else relative_bias
     if attn.alibi_slopes is not None:
         scores += _alibi(attn, seq, tile)
     if MASKED:
@@ -104,6 +108,11 @@ def needs_soft_masked(attn: AttentionParams, row_max: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def dropout_stream(seq: SeqlenInfo, head: tl.tensor) -> tl.tensor:
+    return wide(seq.sequence) * seq.n_heads + head
+
+
+@triton.jit
 def survivors(
     attn: AttentionParams, seq: SeqlenInfo, tile: Tile, BLOCK_Q: tl.constexpr, BLOCK_K: tl.constexpr,
     TRANSPOSED: tl.constexpr = False,
@@ -112,7 +121,9 @@ def survivors(
     if attn.dropout is None:
         return True
     else:
-        keep = kept(attn.dropout, wide(seq.sequence) * seq.n_heads + tile.head, tile.query, tile.key, BLOCK_Q, BLOCK_K)
+        keep = kept(attn.dropout, dropout_stream(seq, tile.head), tile.query, tile.key, BLOCK_Q, BLOCK_K)
+        if BLOCK_Q == 16 or BLOCK_K == 16:
+            keep = opaque(keep)
         if TRANSPOSED:
             keep = tl.trans(keep)
         return keep

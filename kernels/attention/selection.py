@@ -1,12 +1,17 @@
 """From a call and a GPU to the kernels that serve it, their tiles, and their way of loading. Nothing here launches."""
 
+import math
+import os
 from functools import cache
 from typing import Any, NamedTuple
 
 import torch
+import triton
+from torch import are_deterministic_algorithms_enabled
 
 from .. import configs
-from ..tiles import tile_source
+from ..tile_tables import NO_TILES
+from ..tiles import suits_tma, tile_source
 from . import block_mask
 from .block_mask import MAX_DECODE_QUERIES
 from .call import AttentionCall
@@ -15,6 +20,12 @@ MAX_SPLITS = 64
 MIN_KEYS_PER_SPLIT = 256
 _LEAST_ROWS = 16  # of a product
 
+# The releases on which the Hopper kernels pass on the simulator and the hazard scan.
+HOPPER_RELEASES = ("3.6", "3.8")
+HOPPER_SWITCH = "TRITONFORMER_HOPPER"
+_SHORT_SEQUENCE = 64  # a ragged batch that averages no more would leave the Hopper kernels' tiles mostly empty
+_LONGEST_SHORT_ROW = 2048  # up to this many keys, a work tile's start and end are a large part of it
+
 
 class Config(NamedTuple):
     block_q: int
@@ -22,6 +33,16 @@ class Config(NamedTuple):
     block_d: int  # the width of a tile of Q or K
     block_v: int  # and of V or dO
     constants: dict[str, Any]  # the compile-time arguments and launch options that every pass takes
+
+
+class HopperConfig(NamedTuple):
+    """A head lies in tiles of `block_d` columns, of which main + rest are multiplied."""
+
+    block_k: int
+    stages: int
+    block_d: int
+    main: int
+    rest: int
 
 
 class DecodeGrid(NamedTuple):
@@ -64,14 +85,17 @@ def _config(
     return Config(tiles.rows, tiles.cols, block_d, block_v, {**sizes, "PRECISION": precision, **options})
 
 
-def config_for(kernel: str, call: AttentionCall) -> Config:
+def _variant(call: AttentionCall) -> str:
     """Options that work on every score need room, so they have their own variant in the tables."""
+    if call.q.dtype is torch.float32:
+        return "float"
+    return "half_with_options" if call.is_masked or call.changes_scores or call.seed is not None else "half"
+
+
+def config_for(kernel: str, call: AttentionCall) -> Config:
     q, size, v_size = call.q, call.q.shape[3], call.v.shape[3]
-    variant, paged = configs.variant_of(q.dtype), call.block_table is not None
-    if variant == "half" and (call.is_masked or call.changes_scores or call.seed is not None):
-        variant = "half_with_options"
-    tiles = configs.tiles_for(q.device, kernel, variant, max(size, v_size))
-    return _config(size, v_size, q.dtype, q.device, configs.precision_of(q), tiles, paged)
+    tiles = configs.tiles_for(q.device, kernel, _variant(call), max(size, v_size))
+    return _config(size, v_size, q.dtype, q.device, configs.precision_of(q), tiles, call.block_table is not None)
 
 
 def decode_grid(call: AttentionCall, config: Config, takes_all: bool) -> DecodeGrid:
@@ -103,11 +127,62 @@ def query_sources(call: AttentionCall, config: Config, d_out: torch.Tensor) -> t
     )
 
 
+def _keys_take_tma(call: AttentionCall) -> bool:
+    """A descriptor of a batch cannot stop at a length on the device; a ragged one can."""
+    is_cache = not (call.cache_lengths is call.cache_starts is call.block_table is None)
+    return is_long(call) and (call.cu_seqlens_k is not None or not is_cache)
+
+
 def key_sources(call: AttentionCall, config: Config) -> tuple[Any, ...]:
-    """The same of K and V. A descriptor of a batch cannot stop at a length on the device; a ragged one can."""
-    ragged = call.cu_seqlens_k is not None
-    use_tma = is_long(call) and (ragged or call.cache_lengths is call.cache_starts is call.block_table is None)
+    """The same of K and V."""
+    use_tma, ragged = _keys_take_tma(call), call.cu_seqlens_k is not None
     return (
         *tile_source(call.k, config.block_k, config.block_d, use_tma, ragged),
         *tile_source(call.v, config.block_k, config.block_v, use_tma, ragged),
     )
+
+
+def has_hopper_kernels(device: torch.device) -> bool:
+    is_known = triton.__version__.startswith(tuple(f"{release}." for release in HOPPER_RELEASES))
+    is_hopper = not configs.INTERPRETING and configs.gpu_of(device).architecture == "sm_90"
+    return is_hopper and is_known and os.environ.get(HOPPER_SWITCH) != "0"
+
+
+def hopper_config(kernel: str, call: AttentionCall) -> HopperConfig | None:
+    """The one rule for the Hopper kernels: None if the portable ones serve the call."""
+    q, k, v, size = call.q, call.k, call.v, call.q.shape[3]
+    # Under an additive mask, the tiles to load depend on maxima that the loader cannot see.
+    if not (_keys_take_tma(call) and has_hopper_kernels(q.device)) or call.bias is not None:
+        return None
+    ragged_k = call.cu_seqlens_k is not None
+    if size != v.shape[3] or not 32 < size <= 256 or (ragged_k and k.shape[2] <= _SHORT_SEQUENCE * call.n_sequences):
+        return None
+    if not (suits_tma(q, call.cu_seqlens_q is not None) and suits_tma(k, ragged_k) and suits_tma(v, ragged_k)):
+        return None
+    tiles, block_d = configs.tiles_for(q.device, kernel, "half", size), configs.next_power_of_2(size)
+    if tiles == NO_TILES:
+        return None
+    main, rest = (block_d // 2, block_d // 4) if 64 < size <= block_d * 3 // 4 else (block_d, 0)
+    return HopperConfig(tiles.cols, tiles.stages, block_d, main, rest)
+
+
+def one_pass_config(call: AttentionCall, d_out: torch.Tensor, row_stats: torch.Tensor) -> HopperConfig | None:
+    """The one-pass backward adds up dQ in no fixed order."""
+    if call.deterministic or are_deterministic_algorithms_enabled():
+        return None
+    config = hopper_config("attention_hopper_backward", call)
+    if config is None or (config.block_d > 128 and not (call.seed is call.relative_bias is None)):  # no room for them
+        return None
+    # TMA's coordinates have 32 bits.
+    return config if suits_tma(d_out, call.cu_seqlens_q is not None) and row_stats.numel() < 2**31 else None
+
+
+def persistent_programs(call: AttentionCall, n_work: int) -> int:
+    """Where rows are short, a program for each SM takes work tiles in turn. Otherwise the GPU deals them out."""
+    n_keys = call.n_slots if call.cu_seqlens_k is None else call.n_slots // call.n_sequences
+    if n_keys > _LONGEST_SHORT_ROW:
+        return n_work
+    count, per_head = configs.gpu_of(call.q.device).num_sms, n_work // (call.q.shape[0] * call.q.shape[1])
+    while n_work > count and math.gcd(count, per_head) > 1:  # or a program would always get the same rows of a head
+        count -= 1
+    return min(count, n_work)

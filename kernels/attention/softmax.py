@@ -22,12 +22,6 @@ LARGEST_FOLDED_LEVEL = tl.constexpr(2.0**28)
 class Softmax(NamedTuple):
     row_max: tl.tensor  # [rows]
     row_sum: tl.tensor  # [rows], relative to row_max
-    acc: tl.tensor  # [rows, Dv], the weighted values, relative to row_max
-
-
-@triton.jit
-def start_softmax(ROWS: tl.constexpr, COLS: tl.constexpr) -> Softmax:
-    return Softmax(tl.full([ROWS], -INF, tl.float32), tl.zeros([ROWS], tl.float32), tl.zeros([ROWS, COLS], tl.float32))
 
 
 @triton.jit
@@ -38,12 +32,12 @@ def finite_max(row_max: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def online_softmax(attn: AttentionParams, state: Softmax, scores: tl.tensor) -> tl.tuple:
-    """Take in a tile of scores. Returns its weights, and the state to whose `acc` the caller adds weights·V."""
+    """Take in a tile of scores. Returns its weights, the factor for each row's earlier ones, and the new state."""
     row_max = tl.maximum(state.row_max, level_of(attn, tl.max(scores, 1)))
     shift = finite_max(row_max)
     weights = tl.exp2(log2_weights(attn, scores, shift[:, None]))
     decay = tl.exp2(exponent(attn, state.row_max, shift))
-    return weights, Softmax(row_max, state.row_sum * decay + tl.sum(weights, 1), state.acc * decay[:, None])
+    return weights, decay, Softmax(row_max, state.row_sum * decay + tl.sum(weights, 1))
 
 
 @triton.jit
@@ -59,7 +53,7 @@ def finish_softmax(
     attn: AttentionParams, seq: SeqlenInfo, state: Softmax, head: tl.tensor, queries: tl.tensor, stats: tl.tensor,
     lse: tl.tensor,
 ) -> tl.tensor:
-    """Add the sink, store whichever of `stats` and `lse` is wanted, and return the output rows."""
+    """Add the sink, store whichever of `stats` and `lse` is wanted, and return the factor that normalises each row."""
     inside = queries < seq.n_queries
     row_max, row_sum, decay = state.row_max, state.row_sum, 1.0
     if attn.folds_scale:  # past that level, NaN rather than a wrong number
@@ -78,7 +72,7 @@ def finish_softmax(
     if lse is not None:
         natural = (row_max * LN2 if attn.folds_scale else row_max) + tl.log2(row_sum) * LN2
         tl.store(lse + row_index(seq, head, queries), natural, inside)
-    return state.acc * keep_scaled(attn, inverse_sum * decay)[:, None]
+    return keep_scaled(attn, inverse_sum * decay)
 
 
 @triton.jit

@@ -12,6 +12,7 @@ from tritonformer.accuracy.workloads import CHECKED, Maker
 from tritonformer.kernels import configs
 
 KERNELS = Path(configs.__file__).parent
+HOPPER_ONLY = ("ordered_steps", "tile_of_step")  # the interpreter cannot run Gluon
 
 
 def kernel_statements():
@@ -27,9 +28,10 @@ def kernel_statements():
     def is_fork(node):
         return isinstance(node, ast.If) and "INTERPRETING" in ast.unparse(node.test)
 
-    for path in KERNELS.rglob("*.py"):
+    for path in set(KERNELS.rglob("*.py")) - set(KERNELS.rglob("hopper/*.py")):
         for function in ast.parse(path.read_text(encoding="utf-8")).body:
-            if any("triton.jit" in ast.unparse(decorator) for decorator in getattr(function, "decorator_list", ())):
+            decorators = getattr(function, "decorator_list", ())
+            if any("triton.jit" in ast.unparse(each) for each in decorators) and function.name not in HOPPER_ONLY:
                 yield from ((str(path), span) for span in lines(function))
 
 
@@ -38,11 +40,14 @@ def kernel_statements():
 def test_they_reach_every_table_entry_and_statement_and_would_notice_a_fault():
     reached, keys, table_key, blind = set(), set(), configs.table_key, {}
 
+    folder = str(KERNELS)
+
+    def note_line(frame, event, argument):
+        reached.add((frame.f_code.co_filename, frame.f_lineno))
+        return note_line
+
     def trace(frame, event, argument):
-        if frame.f_code.co_filename.startswith(str(KERNELS)):
-            reached.add((frame.f_code.co_filename, frame.f_lineno))
-            return trace
-        return None
+        return note_line if frame.f_code.co_filename.startswith(folder) else None
 
     with patch.object(configs, "table_key", lambda *query: keys.add(table_key(*query)) or table_key(*query)):
         for name, workload in CHECKED.items():

@@ -1,4 +1,3 @@
-import json
 import subprocess
 import sys
 
@@ -8,7 +7,6 @@ from benchmarks import gpu_report, records, report
 from benchmarks.cases import OURS, PARTS, cases_of
 from benchmarks.markdown import PAGE
 from benchmarks.targets import TARGETS
-from benchmarks.tune import candidates
 
 
 def run(module, *arguments):
@@ -84,11 +82,6 @@ def test_the_docs_show_what_the_committed_results_say():
     assert any(table in PAGE.read_text(encoding="utf-8") for table in tables)
 
 
-def test_the_tuner_tries_near_shapes_first():
-    shapes = candidates("attention_forward/half/64", (128, 64, 0, 4, 3))
-    assert shapes[0] == (128, 64, 0, 4, 4, 1) and (128, 64, 0, 4, 3, 1) not in shapes
-
-
 @pytest.mark.slow
 def test_the_suite_and_the_report_at_toy_sizes(tmp_path):
     run("gpu_report", "--toy", "--results", tmp_path)
@@ -113,14 +106,6 @@ def test_the_suite_and_the_report_at_toy_sizes(tmp_path):
     page.write_text("<!-- timings -->\n<!-- end of timings -->\n")
     run("report", file, "--write", "--page", page)
     assert "BERT, 60% padding" in page.read_text(encoding="utf-8") and (tmp_path / "speed.png").exists()
-
-
-@pytest.mark.slow
-def test_the_tuner_at_toy_sizes(tmp_path):
-    key = "norm_backward/any/1024"
-    assert "of 3 timed" in run("tune", key, "--toy", "--most", 2, "--tables", tmp_path)
-    (table,) = tmp_path.glob("*.json")
-    assert list(json.loads(table.read_text())) == [key]
 
 
 @pytest.mark.slow

@@ -9,6 +9,7 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
 import tritonformer as tf
 from tests.support import environment_without_interpreter, tensor, tiny
+from tritonformer.accuracy import isolation
 from tritonformer.cli import main
 from tritonformer.cli.generate import text_of
 from tritonformer.cli.terminal import printable
@@ -49,10 +50,9 @@ def test_check_needs_no_set_up():
 @pytest.fixture
 def check_here(run, monkeypatch):
     """Its workers are threads, which see what a test has patched."""
-    command = sys.modules["tritonformer.cli.check"]
-    monkeypatch.setattr(command, "_has_crashed", False)
-    fresh_worker = partial(ThreadPoolExecutor, 1, initializer=setattr, initargs=(command, "_has_crashed", False))
-    monkeypatch.setattr(command, "ProcessPoolExecutor", lambda *_: fresh_worker())
+    monkeypatch.setattr(isolation, "_has_crashed", False)
+    fresh_worker = partial(ThreadPoolExecutor, 1, initializer=setattr, initargs=(isolation, "_has_crashed", False))
+    monkeypatch.setattr(isolation, "ProcessPoolExecutor", lambda *_: fresh_worker())
     return partial(run, "check")
 
 

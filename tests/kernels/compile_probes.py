@@ -16,7 +16,14 @@ from benchmarks.offline.sass import count
 from tritonformer.accuracy.workloads import WORKLOADS, Maker
 from tritonformer.kernels.attention import selection
 
-HELPERS = {"attention_block_states", "attention_block_lists", "attention_delta", "attention_decode", "partial_sums"}
+HELPERS = {
+    "attention_block_states",
+    "attention_block_lists",
+    "attention_delta",
+    "attention_hopper_dq",
+    "attention_decode",
+    "partial_sums",
+}
 
 
 def kernels_in_the_source():
@@ -29,11 +36,13 @@ def launched_by(names):
 
 
 def simulate(target, name):
-    """The verdicts that fail, and the number of launches."""
+    """The verdicts that fail, and the kernels that ran."""
     torch.manual_seed(0)
     with run_on(target) as launches, tf.backend("triton"):
         verdicts = WORKLOADS[name](Maker()).verdicts()
-    return {name: verdict for name, verdict in verdicts.items() if not verdict.passed}, len(launches)
+    return {name: verdict for name, verdict in verdicts.items() if not verdict.passed}, {
+        each.kernel.name for each in launches
+    }
 
 
 def tensor_core_loops(name):

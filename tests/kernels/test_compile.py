@@ -13,7 +13,7 @@ from benchmarks.offline import TARGETS
 from benchmarks.offline.compilers import compile_workload
 from tests.kernels import compile_probes
 from tests.support import environment_without_interpreter
-from tritonformer.accuracy.workloads import CHECKED, UNDER_TF32, WORKLOADS
+from tritonformer.accuracy.workloads import CHECKED, HOPPER, UNDER_TF32, WORKLOADS
 
 # Between them these launch every kernel.
 QUICK = (
@@ -22,6 +22,7 @@ QUICK = (
     "decode half 128",
     "attention soft mask",
     "cache update",
+    "hopper 128",
     "norm 1024",
     "feed_forward half 512",
     "loss 1024 classes",
@@ -34,6 +35,11 @@ HOT = (
     "attention grouped",
     "attention mask",
     "ragged",
+    "hopper 64",
+    "hopper 128",
+    "hopper 256",
+    "hopper 96 mask",
+    "hopper ragged",
     "attention half 64 mask and relative bias",
     "attention half 128 mask and relative bias",
     "feed_forward half 512",
@@ -44,6 +50,10 @@ RUN = ("sm_90", "sm_86")  # sm_90 has a table of its own, and sm_86 stands for t
 SLOW, EXHAUSTIVE = [pytest.mark.slow], [pytest.mark.exhaustive]
 
 
+def pairs_for(targets):
+    return [(target, name) for target, name in product(targets, WORKLOADS) if target == "sm_90" or name not in HOPPER]
+
+
 def case(*values, marks):
     return pytest.param(*values, marks=marks, id="-".join(map(str, values)))
 
@@ -51,13 +61,14 @@ def case(*values, marks):
 @pytest.mark.parametrize(
     ("target", "name"),
     [
-        case(target, name, marks=[] if name in QUICK else SLOW if name in CHECKED else EXHAUSTIVE)
-        for target, name in product(RUN, WORKLOADS)
+        case(target, name, marks=[] if name in QUICK else SLOW if name in CHECKED | HOPPER else EXHAUSTIVE)
+        for target, name in pairs_for(RUN)
     ],
 )
 def test_on_the_simulator(compiler, target, name):
-    failures, n_launches = compiler(compile_probes.simulate, target, name)
-    assert n_launches and not failures
+    failures, launched = compiler(compile_probes.simulate, target, name)
+    assert launched and not failures
+    assert ({"attention_hopper_forward", "attention_hopper_backward"} <= launched) == (name in HOPPER)
 
 
 def in_ci(target, name):
@@ -67,8 +78,7 @@ def in_ci(target, name):
 
 
 @pytest.mark.parametrize(
-    ("target", "name"),
-    [case(*pair, marks=SLOW if in_ci(*pair) else EXHAUSTIVE) for pair in product(TARGETS, WORKLOADS)],
+    ("target", "name"), [case(*pair, marks=SLOW if in_ci(*pair) else EXHAUSTIVE) for pair in pairs_for(TARGETS)]
 )
 def test_compiles_and_fits(compiler, target, name):
     assert compiler(compile_workload, target, name)
@@ -77,10 +87,12 @@ def test_compiles_and_fits(compiler, target, name):
 @pytest.mark.parametrize("name", [case(name, marks=[] if name in QUICK else SLOW) for name in HOT])
 def test_hot_loops_neither_spill_nor_stall(compiler, name):
     for kernel, (spilled_bytes, loops) in compiler(compile_probes.tensor_core_loops, name).items():
-        # Triton 3.6 parks a few of a ragged batch's offsets in memory, until the loops are over.
-        assert loops and spilled_bytes <= (32 if name == "ragged" else 0), kernel
+        # In a ragged batch or at a head of 256, a few offsets wait in memory until the loops are over.
+        assert loops and spilled_bytes <= (32 if name.endswith(("ragged", "256")) else 0), kernel
         # Serialised, a loop waits after every wgmma.
-        assert all(waits < wgmma and tma and not spills for _, wgmma, waits, tma, spills in loops), (kernel, loops)
+        assert all(
+            waits < wgmma / 2 and (tma or name in HOPPER) and not spills for _, wgmma, waits, tma, spills in loops
+        ), (kernel, loops)
 
 
 def test_the_unmasked_loop_of_the_forward_pass_stays_lean(compiler):
@@ -115,15 +127,24 @@ def test_the_scan_finds_the_fault_that_a_narrow_v_brings_out(compiler):
     fault, ptxas = compiler(compile_probes.fault_with_a_narrow_v)
     if ptxas != "12.8":
         pytest.skip("it takes Triton 3.6's ptxas")
-    assert "ptxas has broken attention_forward" in fault
+    assert "the compiler has broken attention_forward" in fault
+
+
+SIMULATED_SEEDS = {
+    "test_any_mix_of_lengths_equals_each_sequence_alone": (0, 5),
+    "test_any_mix_of_pages_equals_each_sequence_alone": (0, 1),
+    "test_bad_values_on_the_device_never_reach_outside_the_tensors": (0,),
+}
 
 
 @pytest.mark.slow
 def test_one_switch_runs_the_op_tests_on_the_simulator():
-    selection = ["tests/ops/test_rotary.py", "tests/ops/test_attention.py", "-k", "rotates or by_hand"]
+    selection = [
+        f"tests/ops/test_ragged.py::{test}[{seed}]" for test, seeds in SIMULATED_SEEDS.items() for seed in seeds
+    ]
     environment = environment_without_interpreter() | {"SIMULATE": "sm_90", "CUDA_VISIBLE_DEVICES": ""}
     output = subprocess.check_output([sys.executable, "-m", "pytest", *selection], env=environment, text=True)
-    assert "11 passed" in output and "kernels: simulated sm_90" in output
+    assert f"{len(selection)} passed" in output and "kernels: simulated sm_90" in output
 
 
 def test_the_quick_workloads_launch_every_kernel(compiler):

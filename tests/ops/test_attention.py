@@ -377,7 +377,7 @@ def test_backward_repeats_exactly_and_writes_into_nothing_of_the_callers(always_
         heads(140, 140, batch=2, kv_heads=1, dtype=torch.float16)
         | {"bias": randn(140, 140), "relative_bias": randn(2, 279)}
     )
-    out = attention(**inputs, dropout_p=0.2)
+    out = attention(**inputs, dropout_p=0.2, deterministic=True)
     d_out = randn(*out.shape, dtype=out.dtype)
     before = [value.clone() for value in (*inputs.values(), out, d_out)]
     first, second = (torch.autograd.grad(out, list(inputs.values()), d_out, retain_graph=True) for _ in range(2))

@@ -83,7 +83,7 @@ def attention_noise(upstream: list[Tensor], q: Tensor, k: Tensor, v: Tensor, **o
     k, v, options["cache_lengths"] = gathered(k, v, *cache, table)  # type: ignore[call-arg]
     names = [name for name in ("bias", "relative_bias", "sinks") if options.get(name) is not None]
     biases = {name: options[name].detach().double().requires_grad_() for name in names}
-    options = {name: value for name, value in options.items() if name != "return_lse"} | biases
+    options = {name: value for name, value in options.items() if name not in ("return_lse", "deterministic")} | biases
     if cu_seqlens is None:
         return _scaled(epsilon, **_attention_squares(epsilon, upstream, biases, q, k, v, **options))
 

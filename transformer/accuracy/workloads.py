@@ -1,10 +1,12 @@
 """Calls that between them reach every entry of the tile tables and every path through the kernels."""
 
+import os
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
+from unittest.mock import patch
 
 import torch
 from torch import Tensor
@@ -12,6 +14,7 @@ from torch import Tensor
 from .. import reference
 from ..kernels import configs
 from ..kernels.attention.call import CacheUpdate
+from ..kernels.attention.selection import HOPPER_SWITCH
 from ..ops.attention import attention, general_attention
 from ..ops.cross_entropy import linear_cross_entropy
 from ..ops.feed_forward import feed_forward
@@ -28,28 +31,30 @@ class Call:
     options: dict[str, Any] = field(default_factory=dict)
     backward: bool = True
     tf32: bool = False
+    hopper: bool = False  # whether those kernels may serve it
     exact_dtype: torch.dtype = torch.float64
     twin: Callable[..., Any] | None = None  # by default, the reference's function of the same name
 
     @contextmanager
-    def _precision(self) -> Iterator[None]:
+    def _settings(self) -> Iterator[None]:
         settings = torch.backends.cuda.matmul
         previous, settings.fp32_precision = settings.fp32_precision, "tf32" if self.tf32 else "ieee"
         try:
-            yield
+            with patch.dict(os.environ, {} if self.hopper else {HOPPER_SWITCH: "0"}):
+                yield
         finally:
             settings.fp32_precision = previous
 
     def run(self) -> None:
         leaves = {name: tensor.detach().requires_grad_(self.backward) for name, tensor in self.inputs.items()}
-        with self._precision():
+        with self._settings():
             outputs = self.op(**leaves, **self.options)
             if self.backward:
                 torch.autograd.grad(outputs, list(leaves.values()), outputs)
 
     def run_with_standards(self) -> dict[str, tuple[Tensor, Standard]]:
         twin, frozen = self.twin or getattr(reference, self.op.__name__), () if self.backward else self.inputs
-        with self._precision():
+        with self._settings():
             return run_with_standards(self.op, twin, self.inputs, self.options, None, self.exact_dtype, frozen)
 
     def verdicts(self) -> dict[str, Verdict]:
@@ -240,10 +245,35 @@ def _attention_workloads(kernel: str, variant: str, size: int) -> dict[str, Work
     return workloads
 
 
+def on_hopper(workload: Workload) -> Workload:
+    return lambda maker: replace(workload(maker), hopper=True)
+
+
+def _hopper_workloads(size: int) -> dict[str, Workload]:
+    options = (
+        "window",
+        "mask",
+        "segment_ids",
+        "softcap",
+        "sinks",
+        "alibi_slopes",
+        "return_lse",
+        "relative_bias",
+        "dropout_p",
+    )
+    fullest = _attention(torch.float16, size, *options[: None if size <= 128 else -2], kv_heads=1)
+    return {
+        f"hopper {size}": on_hopper(_attention(torch.bfloat16, size, "causal", kv_heads=1, group=2)),
+        f"hopper {size} every option": on_hopper(fullest),
+    }
+
+
 def workloads_of(key: str) -> dict[str, Workload]:
     """For a key of the tile tables: first the call to time, and last the one that needs most shared memory."""
     kernel, variant, bound = key.split("/")
     size, dtype = int(bound), _DTYPES.get(variant.partition("_")[0], torch.bfloat16)
+    if kernel.startswith("attention_hopper"):
+        return _hopper_workloads(size)
     if kernel.startswith("norm"):
         return {f"norm {size}": partial(Maker.norm, width=size)}
     if kernel.startswith("feed_forward"):
@@ -299,8 +329,16 @@ _PATHS: dict[str, Workload] = {
     "rotary": Maker.rotary,
 }
 
-# What `tritonformer check` runs.
+HOPPER = {name: workload for size in (64, 128, 256) for name, workload in _hopper_workloads(size).items()} | {
+    "hopper 96 mask": on_hopper(_attention(torch.bfloat16, 96, "mask", kv_heads=1)),
+    "hopper 192": on_hopper(_attention(torch.float16, 192, lengths=(200, 400), kv_heads=1)),
+    "hopper ragged": on_hopper(lambda maker: maker.ragged(torch.bfloat16, 128, "causal")),
+}
+
+# What `tritonformer check` runs: these, and HOPPER's on a card that has those kernels.
 CHECKED = _FULLEST | _PATHS
 # TF32 takes the float32 tiles through the tensor cores, for which they need other buffers.
 UNDER_TF32 = {f"{name}, tf32": with_tf32(workload) for name, workload in _FULLEST.items() if " float" in name}
-WORKLOADS = {name: workload for workloads in _OF_KEYS for name, workload in workloads.items()} | _PATHS | UNDER_TF32
+WORKLOADS = (
+    {name: workload for workloads in _OF_KEYS for name, workload in workloads.items()} | _PATHS | UNDER_TF32 | HOPPER
+)

@@ -9,11 +9,12 @@ from .check import check
 from .fill import fill
 from .generate import generate
 from .terminal import report
+from .tune import tune
 
 app = typer.Typer(
-    help="Check the Triton kernels, and run checkpoints on them.", no_args_is_help=True, add_completion=False
+    help="Check and tune the Triton kernels, and run checkpoints on them.", no_args_is_help=True, add_completion=False
 )
-for command in (check, generate, fill, attend):
+for command in (check, tune, generate, fill, attend):
     app.command()(command)
 
 

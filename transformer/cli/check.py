@@ -1,10 +1,6 @@
 """tritonformer check"""
 
-import multiprocessing
-import os
 import platform
-from collections.abc import Iterator
-from concurrent.futures import ProcessPoolExecutor
 from importlib.metadata import version
 from typing import Annotated, NamedTuple
 
@@ -15,12 +11,9 @@ from rich.progress import track
 from rich.table import Table
 from rich.text import Text
 
+from ..accuracy.isolation import Crash, run_isolated
 from ..ops.backends import backend
 from .runtime import Backend, prepare_device, what_runs
-
-_MOST_WORKERS = 16
-_GPU_BYTES_PER_WORKER = 3 * 2**29  # mostly its CUDA context
-_has_crashed = False
 
 
 class Outcome(NamedTuple):
@@ -30,44 +23,14 @@ class Outcome(NamedTuple):
     allowed: str = ""
 
 
-def _crashed(error: BaseException) -> Outcome:
-    return Outcome("CRASHED", f"{type(error).__name__}: {error}".partition("\n")[0])
+def _run_workload(name: str, device: torch.device) -> Outcome:
+    from ..accuracy.workloads import WORKLOADS, Maker
 
-
-def _run_workload(name: str, device: torch.device) -> Outcome | None:
-    """None after an earlier crash in this worker, which may have spoilt its CUDA context for good."""
-    global _has_crashed
-    from ..accuracy.workloads import CHECKED, Maker
-
-    if _has_crashed:
-        return None
     torch.manual_seed(0)
-    try:
-        with backend("triton"):
-            verdicts = CHECKED[name](Maker(device)).verdicts()
-    except Exception as error:
-        _has_crashed = True
-        return _crashed(error)
+    with backend("triton"):
+        verdicts = WORKLOADS[name](Maker(device)).verdicts()
     result, worst = max(verdicts.items(), key=lambda item: item[1].severity)
     return Outcome("ok" if worst.passed else "MISMATCH", result, f"{worst.error:.1e}", f"{worst.allowed:.1e}")
-
-
-def _outcomes(names: list[str], device: torch.device) -> Iterator[tuple[str, Outcome]]:
-    """Compiling takes nearly all of the time, so each core gets a process."""
-    room = torch.cuda.mem_get_info(device)[0] // _GPU_BYTES_PER_WORKER if device.type == "cuda" else _MOST_WORKERS
-    while names:
-        workers = max(1, min(len(os.sched_getaffinity(0)), len(names), room, _MOST_WORKERS))
-        pool = ProcessPoolExecutor(workers, multiprocessing.get_context("spawn"), torch.set_num_threads, (1,))
-        try:
-            jobs, names = {name: pool.submit(_run_workload, name, device) for name in names}, []
-            for name, job in jobs.items():
-                outcome = _crashed(error) if (error := job.exception()) else job.result()
-                if outcome is None:
-                    names.append(name)
-                else:
-                    yield name, outcome
-        finally:
-            pool.shutdown(cancel_futures=True)
 
 
 def check(
@@ -75,15 +38,21 @@ def check(
 ) -> None:
     """Compare every kernel and path that this machine would use with the naive reference. Downloads nothing."""
     device, console = prepare_device(Backend.triton), Console()
-    from ..accuracy.workloads import CHECKED  # which imports Triton
+    from ..accuracy.workloads import CHECKED, HOPPER  # these import Triton
+    from ..kernels.attention.selection import has_hopper_kernels
 
-    if unknown := [start for start in only or () if not any(name.startswith(start) for name in CHECKED)]:
-        kinds = ", ".join(dict.fromkeys(name.split()[0] for name in CHECKED))
+    known = [*CHECKED, *(HOPPER if has_hopper_kernels(device) else ())]
+    if unknown := [start for start in only or () if not any(name.startswith(start) for name in known)]:
+        kinds = ", ".join(dict.fromkeys(name.split()[0] for name in known))
         raise ValueError(f"no call's name starts with {unknown[0]!r}; they start with {kinds}")
-    names = [name for name in CHECKED if name.startswith(tuple(only or [""]))]
+    names = [name for name in known if name.startswith(tuple(only or [""]))]
     versions = ", ".join(f"{name} {version(name)}" for name in ("tritonformer", "torch", "triton"))
     console.print(f"{versions}, Python {platform.python_version()}\nRunning {what_runs(device)}", highlight=False)
-    outcomes = dict(track(_outcomes(names, device), "Checking", len(names), console=console, transient=True))
+    results = run_isolated(_run_workload, {name: (name, device) for name in names}, device)
+    outcomes = {
+        name: Outcome("CRASHED", result.reason) if isinstance(result, Crash) else result
+        for name, result in track(results, "Checking", len(names), console=console, transient=True)
+    }
 
     caption = "Of each call's outputs and gradients, the one nearest its limit. Errors are relative."
     table = Table("call", "result", "error", "allowed", "", caption=caption)

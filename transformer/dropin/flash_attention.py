@@ -41,10 +41,13 @@ def tokens_first(result: Tensor | tuple[Tensor, Tensor]) -> tuple[Tensor, ...]:
     return result[0].transpose(1, 2).contiguous(), result[1].masked_fill(result[1].isneginf(), torch.inf)
 
 
-def _attend(q: Tensor, k: Tensor, v: Tensor, dropout_p: float, return_attn_probs: bool, **options: Any) -> Any:
+def _attend(
+    q: Tensor, k: Tensor, v: Tensor, dropout_p: float, deterministic: bool, return_attn_probs: bool, **options: Any
+) -> Any:
     if return_attn_probs and dropout_p > 0:
         raise NotImplementedError("return_attn_probs cannot be honoured with dropout: the weights are never stored")
-    results = tokens_first(general_attention(q, k, v, dropout_p=dropout_p, return_lse=return_attn_probs, **options))
+    options |= {"dropout_p": dropout_p, "deterministic": deterministic, "return_lse": return_attn_probs}
+    results = tokens_first(general_attention(q, k, v, **options))
     if "cu_seqlens" in options:
         results = tuple(result.squeeze(0) for result in results)
     return (*results, q.new_empty(0)) if return_attn_probs else results[0]
@@ -86,7 +89,13 @@ def flash_attn_func(
     """q [B, L, H, D] over k and v [B, S, Hkv, D]."""
     options = options_of(softmax_scale, causal, window_size, softcap, alibi_slopes)
     return _attend(
-        heads_first("q", q), heads_first("k", k), heads_first("v", v), dropout_p, return_attn_probs, **options
+        heads_first("q", q),
+        heads_first("k", k),
+        heads_first("v", v),
+        dropout_p,
+        deterministic,
+        return_attn_probs,
+        **options,
     )
 
 
@@ -105,7 +114,7 @@ def flash_attn_qkvpacked_func(
     options = options_of(softmax_scale, causal, window_size, softcap, alibi_slopes)
     fused = heads_first("qkv", qkv, parts=3)
     q, k, v = fused.chunk(3, dim=1)
-    return _attend(q, k, v, dropout_p, return_attn_probs, qkv=fused, **options)
+    return _attend(q, k, v, dropout_p, deterministic, return_attn_probs, qkv=fused, **options)
 
 
 def flash_attn_kvpacked_func(
@@ -123,7 +132,7 @@ def flash_attn_kvpacked_func(
     """q [B, L, H, D] over kv [B, S, 2, Hkv, D]."""
     options = options_of(softmax_scale, causal, window_size, softcap, alibi_slopes)
     k, v = heads_first("kv", kv, parts=2).chunk(2, dim=1)
-    return _attend(heads_first("q", q), k, v, dropout_p, return_attn_probs, **options)
+    return _attend(heads_first("q", q), k, v, dropout_p, deterministic, return_attn_probs, **options)
 
 
 def flash_attn_varlen_func(
@@ -151,7 +160,7 @@ def flash_attn_varlen_func(
     q, k, v = heads_first("q", q, _RAGGED), heads_first("k", k, axes), heads_first("v", v, axes)
     if block_table is not None:
         _check_key_lengths(options["cache_lengths"], block_table, k)
-    return _attend(q, k, v, dropout_p, return_attn_probs, **options)
+    return _attend(q, k, v, dropout_p, deterministic, return_attn_probs, **options)
 
 
 def flash_attn_varlen_qkvpacked_func(
@@ -172,7 +181,7 @@ def flash_attn_varlen_qkvpacked_func(
     options |= _ragged(cu_seqlens, cu_seqlens, max_seqlen)
     fused = heads_first("qkv", qkv, _RAGGED, parts=3)
     q, k, v = fused.chunk(3, dim=1)
-    return _attend(q, k, v, dropout_p, return_attn_probs, qkv=fused, **options)
+    return _attend(q, k, v, dropout_p, deterministic, return_attn_probs, qkv=fused, **options)
 
 
 def flash_attn_varlen_kvpacked_func(
@@ -195,4 +204,4 @@ def flash_attn_varlen_kvpacked_func(
     options = options_of(softmax_scale, causal, window_size, softcap, alibi_slopes)
     options |= _ragged(cu_seqlens_q, cu_seqlens_k, max_seqlen_q)
     k, v = heads_first("kv", kv, _RAGGED, parts=2).chunk(2, dim=1)
-    return _attend(heads_first("q", q, _RAGGED), k, v, dropout_p, return_attn_probs, **options)
+    return _attend(heads_first("q", q, _RAGGED), k, v, dropout_p, deterministic, return_attn_probs, **options)

@@ -47,6 +47,7 @@ def general_attention(
     block_table: Tensor | None = None,
     dropout_p: float = 0.0,
     return_lse: bool = False,
+    deterministic: bool = False,
 ) -> Any:
     """`attention`, with more options for our own modules.
 
@@ -93,6 +94,7 @@ def general_attention(
         max_seqlen_q=max_seqlen_q, num_splits=num_splits,
         scale=(size or 1) ** -0.5 if scale is None else float(scale),
         softcap=None if softcap is None else float(softcap), dropout_p=float(dropout_p), return_lse=return_lse,
+        deterministic=bool(deterministic),
     )  # fmt: skip
     out, lse = attention_op(call) if on_kernels else attention_op.twin(call)
     return (out, lse) if return_lse else out
@@ -124,6 +126,7 @@ def attention(  # type: ignore[misc]
     block_table: Tensor | None = None,
     dropout_p: float = 0.0,
     return_lse: bool = False,
+    deterministic: bool = False,
 ) -> Tensor | tuple[Tensor, Tensor]:
     """Fused attention of q [B, H, L, D] over k [B, Hkv, S, D] and v [B, Hkv, S, Dv]. Hidden tiles cost nothing.
 
@@ -147,6 +150,7 @@ def attention(  # type: ignore[misc]
         block_table: integer [B, n]; the pages of each sequence, for k and v of [pages, Hkv, page size, D].
         dropout_p: the share of weights to drop, whether training or not.
         return_lse: also return the differentiable log-sum-exp, float32 [B, H, L].
+        deterministic: make dQ repeat bit for bit, as torch.use_deterministic_algorithms(True) does for every call.
     """
     return general_attention(
         q,
@@ -167,4 +171,5 @@ def attention(  # type: ignore[misc]
         block_table=block_table,
         dropout_p=dropout_p,
         return_lse=return_lse,
+        deterministic=deterministic,
     )

@@ -103,7 +103,7 @@ class _Attention(Op[AttentionCall]):
 
     def twin(self, call: AttentionCall) -> Tensors:
         options = call._asdict()
-        del options["seed"], options["max_seqlen_q"], options["num_splits"]
+        del options["seed"], options["max_seqlen_q"], options["num_splits"], options["deterministic"]
         if (qkv := options.pop("qkv")) is not None:
             options["q"], options["k"], options["v"] = _split(qkv, call)
         options["window"] = options.pop("left"), options.pop("right")

@@ -158,6 +158,7 @@ def attention(
     block_table: Tensor | None = None,
     dropout_p: float = 0.0,
     return_lse: bool = False,
+    deterministic: bool = False,
 ) -> Tensor | tuple[Tensor, Tensor]:
     return general_attention(
         q,

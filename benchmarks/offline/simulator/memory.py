@@ -99,12 +99,14 @@ def _atomic(instruction: Instruction) -> Step:
 
     def update(warp: Warp, mask: Mask) -> None:
         memory, addresses, _, lanes = _accesses(warp, mask, address, shared)
-        for where, lane in zip(addresses[:, None], lanes, strict=True):
+        # Lanes that meet at an address take turns.
+        for turn in np.split(np.arange(len(lanes)), 1 if len(np.unique(addresses)) == len(lanes) else len(lanes)):
+            where, lane = addresses[turn], lanes[turn, None]
             old = memory.read(where, size * len(sources[0]))
             given = (warp.bytes[rows, lane, :size].reshape(old.shape) for rows in sources)
             memory.write(where, combine(name, kind.removesuffix("x2"), old, *given))
             if returns:
-                warp.bytes[vector_rows(instruction.operands[0])[0], lane, :size] = old.reshape(-1, size)
+                warp.bytes[vector_rows(instruction.operands[0])[0], lane, :size] = old.reshape(len(turn), -1, size)
 
     return update
 
