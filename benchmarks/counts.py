@@ -23,6 +23,7 @@ import tritonformer as tf
 from tritonformer.nn.generation import Generation, Sampling
 
 from .markdown import publish, table
+from .offline import efficiency, python_time
 from .offline.compilers import Compilers, compile_workload
 from .offline.torch_work import TorchWork
 from .offline.work import watch
@@ -214,14 +215,44 @@ def _kernel_table(targets: list[str]) -> str:
     return table(["Workload", "Kernel", *targets], rows)
 
 
+def _modelled_table() -> str:
+    with Compilers() as pool:
+        jobs = {
+            name: [pool.submit(efficiency.modelled_efficiency, name, hopper) for hopper in (False, True)]
+            for name in efficiency.CALLS
+        }
+        rows = [
+            [name, *(f"{job.result():.2f}" for job in pair), f"{efficiency.CALLS[name][2]:.2f}"]
+            for name, pair in jobs.items()
+        ]
+    return table(["Modelled efficiency, not a timing", "Portable kernels", "Hopper kernels", "Target"], rows)
+
+
+def _python_time_table() -> str:
+    with Compilers(1) as pool:
+        times = {name: pool.submit(python_time.python_time, name).result() for name in python_time.CALLS}
+    rows = [
+        [name, f"{ours * 1e6:.0f}", f"{ours / torchs:.1f}×", f"{python_time.CALLS[name][2]}×"]
+        for name, (ours, torchs) in times.items()
+    ]
+    return table(["Python time, on a CPU", "µs", "Over torch's SDPA on one element", "Target"], rows)
+
+
 def main(
     write: Annotated[bool, typer.Option(help="Also put the tables in docs/performance.md.")] = False,
+    modelled: Annotated[bool, typer.Option(help="Also the modelled efficiency and the Python time.")] = True,
     target: Annotated[list[str] | None, typer.Option(help="A target to compile for; may be repeated.")] = None,
 ) -> None:
     versions = f"Counted with torch {torch.__version__.partition('+')[0]} and Triton {triton.__version__}."
     legend = "Registers / spilled bytes / KB of shared memory:"
     kernels = _kernel_table(target or ["sm_90", "sm_80", "sm_86", "sm_100", "sm_120", "gfx942"])
     publish("counts", "\n\n".join((versions, _work_tables(), legend, kernels)), write)
+    if modelled:
+        publish(
+            "modelled",
+            "\n\n".join((versions.replace("Counted", "Made"), _modelled_table(), _python_time_table())),
+            write,
+        )
 
 
 if __name__ == "__main__":

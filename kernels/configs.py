@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import cache
-from typing import NamedTuple
+from typing import Any, NamedTuple
 from unittest.mock import patch
 
 import torch
@@ -66,6 +66,14 @@ def tiles_for(device: torch.device, kernel: str, variant: str, size: int) -> Til
 def tiles_overridden(tiles: dict[str, Tiles]) -> Iterator[None]:
     with patch.dict(_overrides, tiles):
         yield
+
+
+def entry_point(kernel: Any) -> Any:
+    """For a kernel that is launched. Its globals are constants, which Triton need not compare at every launch."""
+    if not INTERPRETING:
+        _ = kernel.cache_key  # which collects them, and has their values in it
+        kernel.used_global_vals = {}
+    return kernel
 
 
 def options(warps: int = 4, stages: int = 3, fuse: bool = True) -> dict[str, int]:

@@ -23,6 +23,7 @@ def _load_logits(row: tl.tensor, cols: tl.tensor, n_classes: tl.tensor, n_padded
     return tl.where(cols < n_classes, tl.load(row + cols, cols < n_padded, other=0.0).to(tl.float32), -INF)
 
 
+@configs.entry_point
 @triton.jit
 def cross_entropy_rows(
     losses: tl.tensor, logits: tl.tensor, targets: tl.tensor, row_scales: tl.tensor, n_classes: tl.tensor,
@@ -55,6 +56,7 @@ def cross_entropy_rows(
             tl.store(row + cols, narrow(gradient, logits.dtype.element_ty), cols < n_padded)
 
 
+@configs.entry_point
 @triton.jit(do_not_specialize=["n_tokens", "accumulate"])
 def cross_entropy_weight_gradient(
     d_weight: tl.tensor, d_logits: tl.tensor, d_logits_strides: tl.tuple, hidden: tl.tensor, hidden_strides: tl.tuple,

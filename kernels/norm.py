@@ -14,21 +14,24 @@ from .tiles import Matrix, load_tile, narrow, store_tile
 @triton.jit
 def _load_rows(
     source: tl.tensor, strides: tl.tuple, row: tl.tensor, n_rows: tl.tensor, ROWS: tl.constexpr, WIDTH: tl.constexpr,
-    BLOCK: tl.constexpr,
+    BLOCK: tl.constexpr, col: tl.tensor = 0,
 ) -> tl.tensor:
-    return load_tile(Matrix(source, strides, None, None, n_rows, WIDTH), row, 0, ROWS, BLOCK).to(tl.float32)
+    return load_tile(Matrix(source, strides, None, None, n_rows, WIDTH), row, col, ROWS, BLOCK).to(tl.float32)
 
 
 @triton.jit
-def _store_rows(target: tl.tensor, row: tl.tensor, n_rows: tl.tensor, values: tl.tensor, WIDTH: tl.constexpr) -> None:
-    store_tile(Matrix(target, (WIDTH, 1), None, None, n_rows, WIDTH), row, 0, values)
+def _store_rows(
+    target: tl.tensor, row: tl.tensor, n_rows: tl.tensor, values: tl.tensor, WIDTH: tl.constexpr, col: tl.tensor = 0
+) -> None:
+    store_tile(Matrix(target, (WIDTH, 1), None, None, n_rows, WIDTH), row, col, values)
 
 
 @triton.jit
-def _centre(x: tl.tensor, mean: tl.tensor, WIDTH: tl.constexpr) -> tl.tensor:
-    return tl.where(tl.arange(0, x.shape[1])[None, :] < WIDTH, x - mean, 0.0)
+def _centre(x: tl.tensor, mean: tl.tensor, WIDTH: tl.constexpr, col: tl.tensor = 0) -> tl.tensor:
+    return tl.where(col + tl.arange(0, x.shape[1])[None, :] < WIDTH, x - mean, 0.0)
 
 
+@configs.entry_point
 @triton.jit(do_not_specialize=["n_rows"])
 def norm_forward(
     out: tl.tensor, summed: tl.tensor, stats: tl.tensor, x: tl.tensor, x_strides: tl.tuple,
@@ -63,6 +66,29 @@ def norm_forward(
     _store_rows(out, row, n_rows, values, WIDTH)
 
 
+@triton.jit
+def _gain(weight: tl.tensor, col: tl.tensor, WIDTH: tl.constexpr, BLOCK: tl.constexpr) -> tl.tensor:
+    if weight is None:
+        return 1.0
+    else:
+        return _load_rows(weight, (0, 1), 0, 1, 1, WIDTH, BLOCK, col)
+
+
+@triton.jit
+def _normed(
+    x: tl.tensor, x_strides: tl.tuple, stats: tl.tensor, row: tl.tensor, n_rows: tl.tensor, col: tl.tensor,
+    CENTRED: tl.constexpr, ROWS: tl.constexpr, WIDTH: tl.constexpr, BLOCK: tl.constexpr,
+) -> tl.tuple:
+    """A tile as the forward pass normalised it, and its rows' inverse deviations."""
+    rows = row + tl.arange(0, ROWS)[:, None]
+    values = _load_rows(x, x_strides, row, n_rows, ROWS, WIDTH, BLOCK, col)
+    inverse = tl.load(stats + rows * (1 + CENTRED), rows < n_rows, other=0.0)
+    if CENTRED:
+        values = _centre(values, tl.load(stats + rows * 2 + 1, rows < n_rows, other=0.0), WIDTH, col)
+    return values * inverse, inverse
+
+
+@configs.entry_point
 @triton.jit(do_not_specialize=["n_rows"])
 def norm_backward(
     dx: tl.tensor, d_residual: tl.tensor, d_weights: tl.tensor, d_biases: tl.tensor,
@@ -70,42 +96,49 @@ def norm_backward(
     x: tl.tensor, x_strides: tl.tuple, weight: tl.tensor, stats: tl.tensor, n_rows: tl.tensor,
     CENTRED: tl.constexpr, ROWS: tl.constexpr, WIDTH: tl.constexpr, BLOCK: tl.constexpr, STAGES: tl.constexpr,
 ) -> None:
-    """Programs stride over the rows. Each leaves a row of float32 partial sums in `d_weights` and `d_biases`."""
-    program, n_programs = tl.program_id(0), tl.num_programs(0)
-    gain = 1.0
-    if weight is not None:
-        gain = _load_rows(weight, (0, 1), 0, 1, 1, WIDTH, BLOCK)
+    """Programs stride over the rows. Each leaves a row of float32 partial sums in `d_weights` and `d_biases`.
+
+    Those of a row wider than BLOCK would not fit in registers. Neighbouring programs then share its columns, and each
+    reads the others', from L2, for the row's two sums.
+    """
+    N_PARTS: tl.constexpr = (WIDTH + BLOCK - 1) // BLOCK
+    program, n_programs, part = tl.program_id(0) // N_PARTS, tl.num_programs(0) // N_PARTS, tl.program_id(0) % N_PARTS
+    col, gain = part * BLOCK, _gain(weight, part * BLOCK, WIDTH, BLOCK)
     d_weight = tl.zeros([ROWS, BLOCK], tl.float32)
     d_bias = tl.zeros([ROWS, BLOCK], tl.float32)
 
     for block in tl.range(program, tl.cdiv(n_rows, ROWS), n_programs, num_stages=STAGES):
         row = tl.cast(block, tl.int64) * ROWS
-        rows = row + tl.arange(0, ROWS)[:, None]
-        values = _load_rows(x, x_strides, row, n_rows, ROWS, WIDTH, BLOCK)
-        d_rows = _load_rows(d_out, d_out_strides, row, n_rows, ROWS, WIDTH, BLOCK)
-        inverse = tl.load(stats + rows * (1 + CENTRED), rows < n_rows, other=0.0)
-        if CENTRED:
-            values = _centre(values, tl.load(stats + rows * 2 + 1, rows < n_rows, other=0.0), WIDTH)
-        normed = values * inverse
+        along, total = tl.zeros([ROWS, 1], tl.float32), tl.zeros([ROWS, 1], tl.float32)
+        if dx is not None and N_PARTS > 1:
+            for step in range(1, N_PARTS):
+                other = (part + step) % N_PARTS * BLOCK
+                others, _ = _normed(x, x_strides, stats, row, n_rows, other, CENTRED, ROWS, WIDTH, BLOCK)
+                d_others = _load_rows(d_out, d_out_strides, row, n_rows, ROWS, WIDTH, BLOCK, other)
+                d_others *= _gain(weight, other, WIDTH, BLOCK)
+                along += tl.sum(d_others * others, 1, keep_dims=True)
+                total += tl.sum(d_others, 1, keep_dims=True)
+        normed, inverse = _normed(x, x_strides, stats, row, n_rows, col, CENTRED, ROWS, WIDTH, BLOCK)
+        d_rows = _load_rows(d_out, d_out_strides, row, n_rows, ROWS, WIDTH, BLOCK, col)
         d_weight += d_rows * normed
         d_bias += d_rows
 
         if dx is not None:
             d_normed = d_rows * gain
-            d_values = d_normed - normed * (tl.sum(d_normed * normed, 1, keep_dims=True) / WIDTH)
+            d_values = d_normed - normed * ((along + tl.sum(d_normed * normed, 1, keep_dims=True)) / WIDTH)
             if CENTRED:
-                d_values -= tl.sum(d_normed, 1, keep_dims=True) / WIDTH
+                d_values -= (total + tl.sum(d_normed, 1, keep_dims=True)) / WIDTH
             d_values *= inverse
             if d_summed is not None:
-                d_values += _load_rows(d_summed, d_summed_strides, row, n_rows, ROWS, WIDTH, BLOCK)
-            _store_rows(dx, row, n_rows, d_values, WIDTH)
+                d_values += _load_rows(d_summed, d_summed_strides, row, n_rows, ROWS, WIDTH, BLOCK, col)
+            _store_rows(dx, row, n_rows, d_values, WIDTH, col)
             if d_residual is not None:
-                _store_rows(d_residual, row, n_rows, d_values, WIDTH)
+                _store_rows(d_residual, row, n_rows, d_values, WIDTH, col)
 
     if d_weights is not None:
-        _store_rows(d_weights, program, n_programs, tl.sum(d_weight, 0, keep_dims=True), WIDTH)
+        _store_rows(d_weights, program, n_programs, tl.sum(d_weight, 0, keep_dims=True), WIDTH, col)
     if d_biases is not None:
-        _store_rows(d_biases, program, n_programs, tl.sum(d_bias, 0, keep_dims=True), WIDTH)
+        _store_rows(d_biases, program, n_programs, tl.sum(d_bias, 0, keep_dims=True), WIDTH, col)
 
 
 def _rows_of(tensor: torch.Tensor | None) -> tuple[Any, Any]:
@@ -117,10 +150,11 @@ def _rows_of(tensor: torch.Tensor | None) -> tuple[Any, Any]:
 
 
 def _tiling(kernel: str, x: torch.Tensor) -> tuple[configs.Tiles, int, int, dict[str, int]]:
-    """The table's tiles, the rows that a program takes at once, the width as a power of two, and launch options."""
-    block = configs.next_power_of_2(x.shape[-1])
-    tiles = configs.tiles_for(x.device, kernel, "any", block)
-    options = configs.options(tiles.warps) | (configs.register_cap(x.device, tiles.warps) if block > 8192 else {})
+    """The table's tiles, the rows that a program takes at once, the columns, and launch options."""
+    padded = configs.next_power_of_2(x.shape[-1])
+    tiles = configs.tiles_for(x.device, kernel, "any", padded)
+    block = min(padded, tiles.cols)
+    options = configs.options(tiles.warps) | (configs.register_cap(x.device, tiles.warps) if padded > 8192 else {})
     return tiles, min(tiles.rows * tiles.cols // block, 64), block, options
 
 
@@ -147,10 +181,12 @@ def backward(
     """`x` is what was normalised. `d_residual` is a second copy of `dx`, for a residual of another dtype."""
     n_rows, width = len(stats), x.shape[-1]
     tiles, rows, block, options = _tiling("norm_backward", x)
-    n_programs = min(configs.ceil_div(n_rows, rows), tiles.programs_per_sm * configs.gpu_of(x.device).num_sms)
+    n_parts = max(configs.ceil_div(width, block), 1)
+    room = tiles.programs_per_sm * configs.gpu_of(x.device).num_sms // n_parts
+    n_programs = min(configs.ceil_div(n_rows, rows), max(room, 1))
     partials = [None if total is None else stats.new_empty((n_programs, width)) for total in (d_weight, d_bias)]
     if x.numel() > 0:
-        norm_backward[(n_programs,)](
+        norm_backward[(n_programs * n_parts,)](
             dx, d_residual, *partials, *_rows_of(d_out), *_rows_of(d_summed), *_rows_of(x), weight, stats, n_rows,
             centred, rows, width, block, tiles.stages, **options,
         )

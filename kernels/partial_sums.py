@@ -6,7 +6,7 @@ import torch
 import triton
 import triton.language as tl
 
-from .configs import ceil_div, options
+from .configs import ceil_div, entry_point, options
 from .tiles import Matrix, load_tile, store_tile
 
 ROWS, COLS = tl.constexpr(128), tl.constexpr(32)
@@ -21,6 +21,7 @@ def _sum_columns(total: tl.tensor, partials: tl.tensor, n_rows: tl.tensor, n_col
     store_tile(Matrix(total, (0, 1), None, None, 1, n_cols), 0, col, tl.sum(sums, 0, keep_dims=True))
 
 
+@entry_point
 @triton.jit(do_not_specialize=["n_rows"])
 def partial_sums(totals: tl.tuple, partials: tl.tuple, n_rows: tl.tensor, n_cols: tl.tensor) -> None:
     for INDEX in tl.static_range(len(totals)):

@@ -4,12 +4,13 @@ import torch
 import triton
 import triton.language as tl
 
-from .configs import ceil_div, next_power_of_2, options
+from .configs import ceil_div, entry_point, next_power_of_2, options
 from .tiles import Matrix, load_tile, store_tile
 
 ELEMENTS_PER_PROGRAM = 2048
 
 
+@entry_point
 @triton.jit(do_not_specialize=["n_tokens"])
 def rotary(
     out: tl.tensor, out_strides: tl.tuple, x: tl.tensor, x_strides: tl.tuple, cos_sin: tl.tensor,

@@ -1,6 +1,8 @@
 """Loading, storing and multiplying tiles: the one place that knows of TMA and of the interpreter's gaps."""
 
+import math
 import threading
+from functools import lru_cache
 from typing import Any, NamedTuple
 
 import torch
@@ -43,19 +45,31 @@ def suits_tma(tensor: torch.Tensor, ragged: bool) -> bool:
         return False
     if gpu.least_strided_tma and (ragged or not tensor.is_contiguous()) and extent_of(tensor) <= gpu.least_strided_tma:
         return False
-    return tensor.data_ptr() % 16 == 0 and all(stride > 0 and stride % 8 == 0 for stride in strides[:-1])
+    return tensor.data_ptr() % 16 == 0 and 0 not in strides and math.gcd(*strides[:-1]) % 8 == 0
 
 
-def descriptor_fields(tensor: torch.Tensor, rows: int, cols: int, ragged: bool) -> tuple[Any, ...]:
-    """The base, shape, strides and block of a descriptor that is about to be launched with."""
+@lru_cache(maxsize=1024)
+def _descriptor_fields(
+    kind: Any, shape: torch.Size, strides: tuple[int, ...], dtype: torch.dtype, block: tuple[int, ...], ragged: bool,
+    layout: tuple[Any, ...],
+) -> dict[str, Any]:
+    tensor = torch.empty_strided(shape, strides, dtype=dtype, device="meta")
+    if ragged:
+        made = create_ragged_descriptor(tensor[0], [1, *block], ragged_dim=1)
+        return vars(kind(tensor, made.shape, made.strides, made.block_shape, *layout))
+    return vars(kind(tensor, list(shape), list(strides), [1] * (len(shape) - len(block)) + list(block), *layout))
+
+
+def make_descriptor(kind: Any, tensor: torch.Tensor, block: tuple[int, ...], ragged: bool, *layout: Any) -> Any:
+    """Triton's or Gluon's descriptor of a tensor that suits TMA. Their slow checks run once for each shape."""
     if tensor.is_cuda and not hasattr(_thread, "has_context"):
         # Triton encodes descriptors before it gives a new thread its CUDA context. A device guard gives none.
         torch.cuda.set_device(tensor.device)
         _thread.has_context = True
-    if ragged:
-        made = create_ragged_descriptor(tensor[0], [1, rows, cols], ragged_dim=1)
-        return made.base, made.shape, made.strides, made.block_shape
-    return tensor, list(tensor.shape), list(tensor.stride()), [1] * (tensor.dim() - 2) + [rows, cols]
+    descriptor = object.__new__(kind)
+    fields = _descriptor_fields(kind, tensor.shape, tensor.stride(), tensor.dtype, block, ragged, layout)
+    vars(descriptor).update(fields, base=tensor)
+    return descriptor
 
 
 def tile_source(tensor: torch.Tensor, rows: int, cols: int, use_tma: bool, ragged: bool = False) -> tuple[Any, Any]:
@@ -65,7 +79,7 @@ def tile_source(tensor: torch.Tensor, rows: int, cols: int, use_tma: bool, ragge
     The descriptor of a `ragged` tensor, [1, H, tokens, D], is for `load_ragged_tile`.
     """
     if use_tma and suits_tma(tensor, ragged):
-        return TensorDescriptor(*descriptor_fields(tensor, rows, cols, ragged)), None
+        return make_descriptor(TensorDescriptor, tensor, (rows, cols), ragged), None
     return tensor, tensor.stride()
 
 

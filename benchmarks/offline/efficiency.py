@@ -1,11 +1,14 @@
 """The modelled efficiency of attention's loops on sm_90. It ranks designs, and is never a timing."""
 
+import os
 from collections.abc import Callable
 from typing import Any
+from unittest.mock import patch
 
 import torch
 
 import tritonformer as tf
+from tritonformer.kernels.attention.selection import HOPPER_SWITCH
 
 from .gpus import run_on
 from .loop_model import model_loops
@@ -35,12 +38,12 @@ CALLS: dict[str, tuple[int, Callable[[], dict[str, Any]], float]] = {
 }
 
 
-def modelled_efficiency(name: str, deterministic: bool = False) -> float:
+def modelled_efficiency(name: str, hopper: bool) -> float:
     """Seven products at the tensor cores' peak, over the cycles of a call's own, each kernel at its best loop."""
     size, options, _ = CALLS[name]
     q, k, v = (torch.randn(1, 1, LENGTH, size, dtype=torch.bfloat16, requires_grad=True) for _ in "qkv")
-    with run_on("sm_90") as launches:
-        tf.attention(q, k, v, deterministic=deterministic, **options()).backward(q.detach())
+    with run_on("sm_90") as launches, patch.dict(os.environ, {HOPPER_SWITCH: str(int(hopper))}):
+        tf.attention(q, k, v, **options()).backward(q.detach())
     cycles = sum(
         launch.tensor_flops / max(loop.flops_per_cycle for loop in model_loops(launch.kernel))
         for launch in launches

@@ -1,4 +1,4 @@
-"""The Python time of a call with its launches taken out, as a multiple of torch's whole SDPA on one CPU element."""
+"""The Python time of a call up to the driver, as a multiple of torch's whole SDPA on one CPU element."""
 
 import time
 from collections.abc import Callable
@@ -7,11 +7,14 @@ from unittest.mock import patch
 
 import torch
 import torch.nn.functional as F
-from triton.runtime.jit import KernelInterface
+from triton.compiler import CompiledKernel
+from triton.runtime.jit import JITFunction
 
 import tritonformer as tf
 
 from .gpus import compile_for
+
+_run = JITFunction.run  # Triton's own
 
 
 def _least_seconds(run: Callable[[], Any], calls: int = 200, rounds: int = 30) -> float:
@@ -37,9 +40,13 @@ CALLS = {"Causal forward, length 32": (32, False, 5), "Masked forward and backwa
 
 
 def python_time(name: str) -> tuple[float, float]:
-    """Ours and torch's, in seconds, with the kernels that sm_90 would select. Triton's own share is left out."""
+    """Ours and torch's, in seconds, with the kernels that sm_90 would select. Triton's Python counts."""
     length, trains, _ = CALLS[name]
     torch.set_num_threads(1)
-    with compile_for("sm_90"), patch.object(KernelInterface, "__getitem__", lambda *_: lambda *args, **options: None):
+    with (
+        compile_for("sm_90"),
+        patch.object(JITFunction, "run", _run),
+        patch.multiple(CompiledKernel, run=staticmethod(lambda *args: None), _init_handles=lambda kernel: None),
+    ):
         ours = _least_seconds(_call(tf.scaled_dot_product_attention, length, 64, trains))
     return ours, _least_seconds(_call(F.scaled_dot_product_attention, 1, 1, trains))

@@ -10,8 +10,10 @@ import torch
 import triton
 import triton.language as tl
 
+from ..configs import entry_point
 from ..tiles import dot, narrow, wgmma_wait
-from .bias_gradient import Backward, dense_bias_gradient, relative_bias_gradient
+from .backward_inputs import Backward
+from .bias_gradient import dense_bias_gradient, relative_bias_gradient
 from .block_iterator import BlockIterator, BlockLists, advance, block_lists, peek, steps_of
 from .block_mask import BlockMask
 from .block_states import FULL, PARTIAL, SOFT_MASKED
@@ -50,6 +52,7 @@ class Gradients(NamedTuple):
     sinks: torch.Tensor | None
 
 
+@entry_point
 @triton.jit(do_not_specialize=SIZES)
 def attention_dq(
     dq: tl.tensor, dq_strides: tl.tuple, row_stats: tl.tensor, q: tl.tensor, q_strides: tl.tuple,
@@ -98,6 +101,7 @@ def attention_dq(
     store_queries(Heads(dq, dq_strides, sequences, DIM), seq, head, query, acc * attn.scale)
 
 
+@entry_point
 @triton.jit(do_not_specialize=SIZES)
 def attention_dkdv(
     dk: tl.tensor, dk_strides: tl.tuple, dv: tl.tensor, dv_strides: tl.tuple, row_stats: tl.tensor,
@@ -172,48 +176,53 @@ def _zero(*gradients: torch.Tensor | None) -> None:
             gradient.zero_()
 
 
+def _two_passes(dq: torch.Tensor | None, dk: torch.Tensor | None, dv: torch.Tensor | None, inputs: Backward) -> None:
+    call, attn, block_mask, d_out, row_stats, _ = inputs
+    q, k, v = call.q, call.k, call.v
+    (n_batch, n_heads, n_queries, _), (kv_batch, n_kv_heads, n_slots, _) = q.shape, k.shape
+    sequences, group = sequence_arguments(call), n_heads // n_kv_heads
+    if dq is not None:
+        config = config_for("attention_dq", call)
+        attention_dq[(n_heads * count_work_tiles(call.cu_seqlens_q, n_batch, n_queries, config.block_q),)](
+            dq, dq.stride(), row_stats, q, q.stride(), d_out, d_out.stride(), *key_sources(call, config), attn,
+            block_lists(block_mask.by_query, n_heads), *sequences, group, config.block_q, **config.constants,
+        )
+    if dk is not None or dv is not None:
+        config, lists = config_for("attention_dkdv", call), block_lists(inputs.lists_by_key(), n_heads)
+        attention_dkdv[(n_kv_heads * count_work_tiles(call.cu_seqlens_k, kv_batch, n_slots, config.block_k),)](
+            *_with_strides(dk), *_with_strides(dv), row_stats, *query_sources(call, config, d_out), k, k.stride(),
+            v, v.stride(), attn, lists, *sequences, group, config.block_q, **config.constants,
+        )
+
+
 def backward(
     gradients: Gradients, call: AttentionCall, block_mask: BlockMask, out: torch.Tensor, stats: torch.Tensor,
     d_out: torch.Tensor, d_lse: torch.Tensor | None,
 ) -> None:
-    q, k, v, block_mask = call.q, call.k, call.v, block_mask.for_launch(call)
-    n_batch, n_heads, n_queries, _ = q.shape
-    kv_batch, n_kv_heads, n_slots, _ = k.shape
-    if n_batch * n_heads * n_queries == 0:
+    if stats.numel() == 0:
         _zero(*gradients)
         return
     if is_long(call) and d_out.stride(3) != 1:
         d_out = d_out.contiguous()  # as from sum(): one copy, or narrow loads on every visit
-    attn, sequences, group = params_of(call), sequence_arguments(call), n_heads // n_kv_heads
-    row_stats, d_sinks = compute_delta(call, attn, out, stats, d_out, d_lse)
+    attn, block_mask = params_of(call), block_mask.for_launch(call)
+    dq, dk, dv = gradients[:3]
+    hopper = None if dq is None or dk is None or dv is None else one_pass_config(call, d_out)
+    dq_cols = 0 if hopper is None else hopper.main + hopper.rest
+    row_stats, d_sinks, dq_acc = compute_delta(call, attn, out, stats, d_out, d_lse, dq_cols)
     if gradients.sinks is not None and d_sinks is not None:
         gradients.sinks.copy_(d_sinks.sum((0, 2)))
-    if n_slots == 0:
+    if call.k.shape[2] == 0:
         _zero(*gradients._replace(sinks=None))
         return
 
     lowest_max = None if block_mask.bias_states is None else lowest_maxima(row_stats)
     inputs = Backward(call, attn, block_mask, d_out, row_stats, lowest_max)
-    dq, dk, dv = gradients[:3]
-    if dq is not None and dk is not None and dv is not None and (hopper := one_pass_config(call, d_out, row_stats)):
+    if hopper is None:
+        _two_passes(dq, dk, dv, inputs)
+    else:
         from .hopper.backward import hopper_backward  # only where this release's Gluon is known
 
-        hopper_backward(dq, dk, dv, call, attn, block_lists(inputs.lists_by_key(), n_heads), hopper, d_out, row_stats)
-        gradients = gradients._replace(q=None, k=None, v=None)
-
-    if gradients.q is not None:
-        config = config_for("attention_dq", call)
-        attention_dq[(n_heads * count_work_tiles(call.cu_seqlens_q, n_batch, n_queries, config.block_q),)](
-            *_with_strides(gradients.q), row_stats, q, q.stride(), d_out, d_out.stride(), *key_sources(call, config),
-            attn, block_lists(block_mask.by_query, n_heads), *sequences, group, config.block_q, **config.constants,
-        )
-    if gradients.k is not None or gradients.v is not None:
-        config = config_for("attention_dkdv", call)
-        lists = block_lists(inputs.lists_by_key(), n_heads)
-        attention_dkdv[(n_kv_heads * count_work_tiles(call.cu_seqlens_k, kv_batch, n_slots, config.block_k),)](
-            *_with_strides(gradients.k), *_with_strides(gradients.v), row_stats, *query_sources(call, config, d_out),
-            k, k.stride(), v, v.stride(), attn, lists, *sequences, group, config.block_q, **config.constants,
-        )
+        hopper_backward(gradients[:3], inputs, dq_acc, hopper)
     if gradients.bias is not None:
         dense_bias_gradient(gradients.bias, inputs, stats, d_lse, d_sinks)
     if gradients.relative_bias is not None:

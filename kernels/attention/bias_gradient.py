@@ -4,18 +4,18 @@ The blocks of scores that share entries of a bias lie on one line (block_lists.p
 each, adds up their gradients in registers, and reduces within the tile once, at the end.
 """
 
-from typing import NamedTuple
 
 import torch
 import triton
 import triton.language as tl
 
+from ..configs import entry_point
 from ..tiles import Matrix, addresses, dot, store_tile
+from .backward_inputs import Backward
 from .block_iterator import BlockIterator, BlockLists, advance, block_lists, peek, steps_of
-from .block_lists import DIAGONAL, HEADS, QUERIES, list_blocks, locate
-from .block_mask import BlockMask, ListShape, count_blocks, empty_lists, entry_dtype, list_shape
+from .block_lists import DIAGONAL, HEADS, QUERIES, locate
+from .block_mask import ListShape, count_blocks, entry_dtype, list_shape
 from .block_states import FULL
-from .call import AttentionCall
 from .delta import load_delta, load_row_stats
 from .masking import Band, Tile, diagonal_band, key_band, query_band
 from .params import AttentionParams
@@ -36,30 +36,6 @@ from .seqlen import (
     work_tile,
 )
 from .softmax import weights_of
-
-
-class Backward(NamedTuple):
-    """What the passes after delta share."""
-
-    call: AttentionCall
-    attn: AttentionParams
-    block_mask: BlockMask
-    d_out: torch.Tensor
-    row_stats: torch.Tensor
-    lowest_max: torch.Tensor | None
-
-    def lists_along(self, along: tl.constexpr, shape: ListShape) -> torch.Tensor | None:
-        if self.block_mask.by_query is None:
-            return None
-        if self.lowest_max is not None and along is not HEADS:
-            shape = shape._replace(n_batch=self.call.q.shape[0])
-        return list_blocks(empty_lists(self.d_out, shape), self.call, self.block_mask, shape, along, self.lowest_max)
-
-    def lists_by_key(self) -> torch.Tensor | None:
-        call, block_mask = self.call, self.block_mask
-        if block_mask.by_query is None or block_mask.by_key is not None:
-            return block_mask.by_key
-        return self.lists_along(QUERIES, list_shape(call, block_mask, by_key=True))
 
 
 @triton.jit
@@ -100,6 +76,7 @@ def _band_along(
         return Band(0, 0, 0, n_steps if ROWS_DIFFER else tl.where(is_seen, n_steps, 0))
 
 
+@entry_point
 @triton.jit(do_not_specialize=[*SIZES, "n_planes", "n_lines", "n_steps"])
 def attention_bias_gradient(
     sums: tl.tensor, sums_strides: tl.tuple, row_stats: tl.tensor, q: tl.tensor, q_strides: tl.tuple,

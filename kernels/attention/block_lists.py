@@ -8,7 +8,7 @@ import torch
 import triton
 import triton.language as tl
 
-from ..configs import options
+from ..configs import entry_point, options
 from .block_iterator import N_COUNTS
 from .block_mask import BlockMask, ListShape, count_blocks
 from .block_states import FULL, HIDDEN, PARTIAL, SOFT_MASKED, state_of_union
@@ -90,6 +90,7 @@ def _states(
     return states
 
 
+@entry_point
 @triton.jit(do_not_specialize=[*SIZES, "n_heads", "n_planes", "n_lines", "n_steps"])
 def attention_block_lists(
     lists: tl.tensor, line_stride: tl.tensor, mask_states: BroadcastTensor, bias_states: BroadcastTensor,
@@ -133,13 +134,16 @@ def list_blocks(
 
     With it, a SOFT_MASKED block is listed as PARTIAL if it carried any weight, and otherwise not at all.
     """
-    attn = params_of(call)  # less what it does not read, and need not be compiled again for
-    attn = attn._replace(**dict.fromkeys(("sinks", "dropout", "softcap", "alibi_slopes", "mask", "bias"), OFF))
+    every = params_of(call)
+    attn = AttentionParams(  # what it reads, so that the other options need no kernels of their own
+        every.scale, left=every.left, right=every.right, soft_mask_level=every.soft_mask_level,
+        relative_bias=every.relative_bias if along is DIAGONAL else OFF, query_ids=every.query_ids,
+        key_ids=every.key_ids,
+    )
     key_blocks = count_blocks(call.n_slots)
     attention_block_lists[(shape.n_batch * shape.n_heads * shape.n_lines,)](
         lists, lists.stride(2), broadcast_tensor(states.mask_states, key_blocks),
-        broadcast_tensor(states.bias_states, key_blocks), lowest_max,
-        attn if along is DIAGONAL else attn._replace(relative_bias=OFF), *sequence_arguments(call), shape.n_heads,
+        broadcast_tensor(states.bias_states, key_blocks), lowest_max, attn, *sequence_arguments(call), shape.n_heads,
         shape.n_lines, shape.n_steps, along.value, **options(warps=8),
     )
     return lists

@@ -4,7 +4,7 @@ import torch
 import triton
 import triton.language as tl
 
-from ..configs import options
+from ..configs import entry_point, options
 from ..tiles import INF
 from .params import BroadcastTensor, broadcast_tensor, load_broadcast, soft_mask_level
 from .seqlen import BLOCK, unravel
@@ -36,6 +36,7 @@ def _state_of(
     return state_of_union(tl.min(tl.where(inside, states, HIDDEN)), tl.max(tl.where(inside, states, FULL)))
 
 
+@entry_point
 @triton.jit(do_not_specialize=["n_heads", "n_queries"])
 def attention_block_states(
     states: tl.tensor, tensor: BroadcastTensor, level: tl.tensor, n_heads: tl.tensor, n_queries: tl.tensor,

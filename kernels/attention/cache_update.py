@@ -4,7 +4,7 @@ import torch
 import triton
 import triton.language as tl
 
-from ..configs import ceil_div, next_power_of_2, options
+from ..configs import ceil_div, entry_point, next_power_of_2, options
 from ..tiles import Matrix, addresses, narrow
 from .call import CacheUpdate
 from .params import Table, look_up
@@ -44,6 +44,7 @@ def _append(
     tl.store(pointers, rows, inside)
 
 
+@entry_point
 @triton.jit(do_not_specialize=["n_queries", "n_slots", "n_new", "n_tokens", "n_positions"])
 def attention_cache_update(
     rotated_q: tl.tensor, rotated_strides: tl.tuple, new_lengths: tl.tensor,

@@ -52,6 +52,7 @@ def _partial_of(
     return partials + (row * n_splits + split) * (BLOCK_V + 4)
 
 
+@configs.entry_point
 @triton.jit(do_not_specialize=[*SIZES, "n_tiles"])
 def attention_decode(
     out: tl.tensor, out_strides: tl.tuple, stats: tl.tensor, lse: tl.tensor, partials: tl.tensor,
@@ -96,6 +97,7 @@ def attention_decode(
             tl.store(partial + BLOCK_V + 1, softmax.row_sum, exists)
 
 
+@configs.entry_point
 @triton.jit(do_not_specialize=["n_queries", "n_splits"])
 def attention_merge(
     out: tl.tensor, out_strides: tl.tuple, stats: tl.tensor, lse: tl.tensor, partials: tl.tensor,

@@ -4,6 +4,7 @@ import torch
 import triton
 import triton.language as tl
 
+from ..configs import entry_point
 from .block_iterator import BlockIterator, BlockLists, block_lists
 from .block_mask import BlockMask
 from .call import AttentionCall
@@ -28,6 +29,7 @@ from .seqlen import (
 from .softmax import finish_softmax
 
 
+@entry_point
 @triton.jit(do_not_specialize=SIZES)
 def attention_forward(
     out: tl.tensor, out_strides: tl.tuple, stats: tl.tensor, lse: tl.tensor, q: tl.tensor, q_strides: tl.tuple,

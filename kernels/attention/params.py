@@ -4,7 +4,8 @@ An option that is off is None, which Triton treats as a compile-time constant: i
 Triton 3.6 cannot compare a tuple that holds a None with None, so the optional tuples hold none.
 """
 
-from functools import cache
+from functools import cache, lru_cache
+from operator import mul, ne
 from typing import Any, NamedTuple
 
 import torch
@@ -66,7 +67,7 @@ class AttentionParams(NamedTuple):
 def broadcast_tensor(tensor: torch.Tensor | None, n_keys: int) -> BroadcastTensor | None:
     if tensor is None:
         return None
-    batch, head, query, key = (0 if size == 1 else step for size, step in zip(tensor.shape, tensor.stride()))  # noqa: B905
+    batch, head, query, key = map(mul, map(ne, tensor.shape, (1, 1, 1, 1)), tensor.stride())
     return BroadcastTensor(tensor, batch, head, query, key, n_keys, FLAGS[query != 0])
 
 
@@ -74,6 +75,11 @@ def broadcast_tensor(tensor: torch.Tensor | None, n_keys: int) -> BroadcastTenso
 def soft_mask_level(dtype: torch.dtype) -> float:
     """A bias at or below this is a mask in all but name. −1e9 counts, even rounded to bfloat16."""
     return max(torch.finfo(dtype).min, -9e8)
+
+
+@lru_cache(maxsize=256)
+def _numbers_alone(scale: float, softcap: float | None, left: int | None, right: int | None, folds: bool) -> Any:
+    return AttentionParams(scale, softcap=softcap, left=left, right=right, folds_scale=FLAGS[folds])
 
 
 def params_of(call: AttentionCall) -> AttentionParams:
@@ -96,6 +102,8 @@ def params_of(call: AttentionCall) -> AttentionParams:
         given["dropout"] = dropout_of(call.seed, call.dropout_p)
     # Folding saves an instruction a score, but rounds the row maximum: too coarse for float32.
     folds = not call.changes_scores and call.scale > 0 and call.q.dtype is not torch.float32
+    if not given:
+        return _numbers_alone(call.scale, call.softcap, call.left, call.right, folds)
     return AttentionParams(
         call.scale, softcap=call.softcap, left=call.left, right=call.right, is_masked=FLAGS[call.is_masked],
         folds_scale=FLAGS[folds], **given,

@@ -21,7 +21,7 @@ MIN_KEYS_PER_SPLIT = 256
 _LEAST_ROWS = 16  # of a product
 
 # The releases on which the Hopper kernels pass on the simulator and the hazard scan.
-HOPPER_RELEASES = ("3.6", "3.8")
+HOPPER_RELEASES = ("3.6.", "3.7.", "3.8.", "3.9.")
 HOPPER_SWITCH = "TRITONFORMER_HOPPER"
 _SHORT_SEQUENCE = 64  # a ragged batch that averages no more would leave the Hopper kernels' tiles mostly empty
 _LONGEST_SHORT_ROW = 2048  # up to this many keys, a work tile's start and end are a large part of it
@@ -129,32 +129,32 @@ def query_sources(call: AttentionCall, config: Config, d_out: torch.Tensor) -> t
 
 def _keys_take_tma(call: AttentionCall) -> bool:
     """A descriptor of a batch cannot stop at a length on the device; a ragged one can."""
-    is_cache = not (call.cache_lengths is call.cache_starts is call.block_table is None)
-    return is_long(call) and (call.cu_seqlens_k is not None or not is_cache)
+    return call.cu_seqlens_k is not None or call.cache_lengths is call.cache_starts is call.block_table is None
 
 
 def key_sources(call: AttentionCall, config: Config) -> tuple[Any, ...]:
     """The same of K and V."""
-    use_tma, ragged = _keys_take_tma(call), call.cu_seqlens_k is not None
+    if not (is_long(call) and _keys_take_tma(call)):
+        return call.k, call.k.stride(), call.v, call.v.stride()
+    ragged = call.cu_seqlens_k is not None
     return (
-        *tile_source(call.k, config.block_k, config.block_d, use_tma, ragged),
-        *tile_source(call.v, config.block_k, config.block_v, use_tma, ragged),
+        *tile_source(call.k, config.block_k, config.block_d, True, ragged),
+        *tile_source(call.v, config.block_k, config.block_v, True, ragged),
     )
 
 
 def has_hopper_kernels(device: torch.device) -> bool:
-    is_known = triton.__version__.startswith(tuple(f"{release}." for release in HOPPER_RELEASES))
+    is_known = triton.__version__.startswith(HOPPER_RELEASES)
     is_hopper = not configs.INTERPRETING and configs.gpu_of(device).architecture == "sm_90"
     return is_hopper and is_known and os.environ.get(HOPPER_SWITCH) != "0"
 
 
 def hopper_config(kernel: str, call: AttentionCall) -> HopperConfig | None:
     """The one rule for the Hopper kernels: None if the portable ones serve the call."""
-    q, k, v, size = call.q, call.k, call.v, call.q.shape[3]
     # Under an additive mask, the tiles to load depend on maxima that the loader cannot see.
-    if not (_keys_take_tma(call) and has_hopper_kernels(q.device)) or call.bias is not None:
+    if call.bias is not None or not (is_long(call) and _keys_take_tma(call) and has_hopper_kernels(call.q.device)):
         return None
-    ragged_k = call.cu_seqlens_k is not None
+    q, k, v, size, ragged_k = call.q, call.k, call.v, call.q.shape[3], call.cu_seqlens_k is not None
     if size != v.shape[3] or not 32 < size <= 256 or (ragged_k and k.shape[2] <= _SHORT_SEQUENCE * call.n_sequences):
         return None
     if not (suits_tma(q, call.cu_seqlens_q is not None) and suits_tma(k, ragged_k) and suits_tma(v, ragged_k)):
@@ -166,15 +166,17 @@ def hopper_config(kernel: str, call: AttentionCall) -> HopperConfig | None:
     return HopperConfig(tiles.cols, tiles.stages, block_d, main, rest)
 
 
-def one_pass_config(call: AttentionCall, d_out: torch.Tensor, row_stats: torch.Tensor) -> HopperConfig | None:
+def one_pass_config(call: AttentionCall, d_out: torch.Tensor) -> HopperConfig | None:
     """The one-pass backward adds up dQ in no fixed order."""
     if call.deterministic or are_deterministic_algorithms_enabled():
         return None
     config = hopper_config("attention_hopper_backward", call)
     if config is None or (config.block_d > 128 and not (call.seed is call.relative_bias is None)):  # no room for them
         return None
-    # TMA's coordinates have 32 bits.
-    return config if suits_tma(d_out, call.cu_seqlens_q is not None) and row_stats.numel() < 2**31 else None
+    n_batch, n_heads, n_queries, _ = d_out.shape
+    n_row_stats = 3 * n_heads * (n_batch * n_queries + block_mask.BLOCK * (call.n_sequences + 2))
+    fits_tma = suits_tma(d_out, call.cu_seqlens_q is not None) and n_row_stats < 2**31  # its coordinates have 32 bits
+    return config if fits_tma else None
 
 
 def persistent_programs(call: AttentionCall, n_work: int) -> int:

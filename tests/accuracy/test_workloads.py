@@ -12,11 +12,11 @@ from tritonformer.accuracy.workloads import CHECKED, Maker
 from tritonformer.kernels import configs
 
 KERNELS = Path(configs.__file__).parent
-HOPPER_ONLY = ("ordered_steps", "tile_of_step")  # the interpreter cannot run Gluon
+HOPPER_ONLY = ("ordered_steps", "tile_of_step", "dq_acc_index")  # the interpreter cannot run Gluon
 
 
 def kernel_statements():
-    """The first line of each statement in a Triton function, but for those that only the compiler takes."""
+    """Each Triton function, with the lines of its statements, but for those that only the compiler takes."""
 
     def lines(node):
         for statement in node.body + (node.orelse if isinstance(node, ast.If) and not is_fork(node) else []):
@@ -26,28 +26,26 @@ def kernel_statements():
                 yield from lines(statement)
 
     def is_fork(node):
-        return isinstance(node, ast.If) and "INTERPRETING" in ast.unparse(node.test)
+        return isinstance(node, ast.If) and any(word in ast.unparse(node.test) for word in ("INTERPRETING", "dq_acc"))
 
     for path in set(KERNELS.rglob("*.py")) - set(KERNELS.rglob("hopper/*.py")):
         for function in ast.parse(path.read_text(encoding="utf-8")).body:
             decorators = getattr(function, "decorator_list", ())
             if any("triton.jit" in ast.unparse(each) for each in decorators) and function.name not in HOPPER_ONLY:
-                yield from ((str(path), span) for span in lines(function))
+                yield (str(path), function.name), list(lines(function))
 
 
 @pytest.mark.slow
 @pytest.mark.interpreter
 def test_they_reach_every_table_entry_and_statement_and_would_notice_a_fault():
-    reached, keys, table_key, blind = set(), set(), configs.table_key, {}
-
-    folder = str(KERNELS)
-
-    def note_line(frame, event, argument):
-        reached.add((frame.f_code.co_filename, frame.f_lineno))
-        return note_line
+    missed, keys, table_key, blind = dict(kernel_statements()), set(), configs.table_key, {}
 
     def trace(frame, event, argument):
-        return note_line if frame.f_code.co_filename.startswith(folder) else None
+        """Only while a function has statements left, since tracing is slow."""
+        spans = missed.get((frame.f_code.co_filename, frame.f_code.co_name))
+        if spans and event == "line":
+            spans[:] = [span for span in spans if frame.f_lineno not in span]
+        return trace if spans else None
 
     with patch.object(configs, "table_key", lambda *query: keys.add(table_key(*query)) or table_key(*query)):
         for name, workload in CHECKED.items():
@@ -60,6 +58,5 @@ def test_they_reach_every_table_entry_and_statement_and_would_notice_a_fault():
             blind |= {name: faults} if (faults := unnoticed_faults(results)) else {}
 
     assert keys == set(configs.table_of("portable"))
-    missed = [(file, span[0]) for file, span in kernel_statements() if not any((file, n) in reached for n in span)]
-    assert not missed
+    assert not {function: spans for function, spans in missed.items() if spans}
     assert set(blind) <= {"attention one key", "rms_norm 1"}, blind  # whose exact gradients are zero

@@ -6,6 +6,8 @@ import pytest
 from benchmarks import gpu_report, records, report
 from benchmarks.cases import OURS, PARTS, cases_of
 from benchmarks.markdown import PAGE
+from benchmarks.offline.efficiency import modelled_efficiency
+from benchmarks.offline.python_time import python_time
 from benchmarks.targets import TARGETS
 
 
@@ -110,5 +112,15 @@ def test_the_suite_and_the_report_at_toy_sizes(tmp_path):
 
 @pytest.mark.slow
 def test_the_counts():
-    output = run("counts", "--target", "sm_90")
+    output = run("counts", "--target", "sm_90", "--no-modelled")
     assert "attention_dkdv" in output and "reference" in output
+
+
+@pytest.mark.slow
+def test_the_model_ranks_the_hopper_kernels_above_the_portable_ones(compiler):
+    portable, hopper = (compiler(modelled_efficiency, "Dense, head 64", hopper) for hopper in (False, True))
+    assert 0.4 < portable < 7 / 9 and portable < hopper <= 1
+
+
+def test_the_python_time_is_taken_without_a_driver(compiler):
+    assert all(seconds > 0 for seconds in compiler(python_time, "Causal forward, length 32"))

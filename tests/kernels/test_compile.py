@@ -13,7 +13,7 @@ from benchmarks.offline import TARGETS
 from benchmarks.offline.compilers import compile_workload
 from tests.kernels import compile_probes
 from tests.support import environment_without_interpreter
-from tritonformer.accuracy.workloads import CHECKED, HOPPER, UNDER_TF32, WORKLOADS
+from tritonformer.accuracy.workloads import CHECKED, FULLEST, HOPPER, UNDER_TF32, WORKLOADS
 
 # Between them these launch every kernel.
 QUICK = (
@@ -54,6 +54,13 @@ def pairs_for(targets):
     return [(target, name) for target, name in product(targets, WORKLOADS) if target == "sm_90" or name not in HOPPER]
 
 
+def is_simulated_in_ci(target, name):
+    """On sm_86, every portable tile, and the paths that load differently without TMA."""
+    if target == "sm_90":
+        return name in CHECKED | HOPPER
+    return name in FULLEST or name in ("ragged", "paged prefill", "attention tf32", "feed_forward tf32")
+
+
 def case(*values, marks):
     return pytest.param(*values, marks=marks, id="-".join(map(str, values)))
 
@@ -61,7 +68,7 @@ def case(*values, marks):
 @pytest.mark.parametrize(
     ("target", "name"),
     [
-        case(target, name, marks=[] if name in QUICK else SLOW if name in CHECKED | HOPPER else EXHAUSTIVE)
+        case(target, name, marks=[] if name in QUICK else SLOW if is_simulated_in_ci(target, name) else EXHAUSTIVE)
         for target, name in pairs_for(RUN)
     ],
 )

@@ -61,6 +61,16 @@ def test_dropout_uses_one_mask_in_both_passes(dtype, gated):
     assert_accurate(feed_forward, reference.feed_forward, network((140,), gated=gated, dtype=dtype), {"dropout_p": 0.3})
 
 
+@pytest.mark.parametrize("gated", [False, True])
+@pytest.mark.parametrize("trained", [(), ("w_down",), None], ids=["inference", "one weight", "all"])
+def test_a_wide_layer_leaves_its_products_to_torch(work, monkeypatch, dtype, gated, trained):
+    monkeypatch.setattr("tritonformer.kernels.feed_forward.MIN_WIDTH_FOR_CUBLAS", 24)
+    inputs = network((260,), gated=gated, dtype=dtype)
+    frozen = () if trained is None else set(inputs) - set(trained)
+    assert_accurate(feed_forward, reference.feed_forward, inputs, {"dropout_p": 0.2}, frozen=frozen)
+    assert work.launches["feed_forward_up"] and not work.flops
+
+
 def test_offsets_past_32_bits():
     torch.use_deterministic_algorithms(False)  # it would touch every page
     storage = torch.empty(2**31 + 64, dtype=torch.float16, device=DEVICE)

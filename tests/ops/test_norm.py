@@ -42,6 +42,12 @@ def test_widths(name, dtype, width):
     assert_norm(name, with_parameters(name, randn(3, width, dtype=dtype)) | {"residual": randn(3, width)})
 
 
+@pytest.mark.parametrize("op", ["layer_norm", "rms_norm"])
+@pytest.mark.parametrize("width", [8193, 20000])
+def test_programs_share_a_wide_row_in_the_backward_pass(dtype, op, width):
+    assert_norm(op, with_parameters(op, randn(3, width, dtype=dtype) + 1) | {"residual": randn(3, width)})
+
+
 def test_the_widest_row():
     assert_norm("layer_norm", with_parameters("layer_norm", randn(2, 65536, dtype=torch.bfloat16)))
 

@@ -184,10 +184,11 @@ class Maker:
             inputs |= self.random(torch.float32, bias=(width,))
         return Call(layer_norm if centred else rms_norm, inputs)
 
-    def feed_forward(self, dtype: torch.dtype, gated: bool, rows: int, **options: Any) -> Call:
+    def feed_forward(self, dtype: torch.dtype, gated: bool, rows: int, is_wide: bool = False, **options: Any) -> Call:
         half = dtype is not torch.float32
         # The depth is a few steps of the deepest tile.
         width, hidden = (1024, 4096) if self.large else ((1040 if rows <= 16 else 528, 144) if half else (144, 80))
+        width = 2048 if is_wide else width
         shapes = {"w_up": (hidden, width), "w_down": (width, hidden), "b_up": (hidden,)}
         if gated:
             shapes["w_gate"] = shapes["w_up"]
@@ -292,7 +293,7 @@ def with_tf32(workload: Workload) -> Workload:
 
 
 _OF_KEYS = [workloads_of(key) for key in configs.table_of("portable")]
-_FULLEST = dict(list(workloads.items())[-1] for workloads in _OF_KEYS)
+FULLEST = dict(list(workloads.items())[-1] for workloads in _OF_KEYS)
 
 # Paths of the code, and specialisations of its arguments, that no table entry stands for.
 _PATHS: dict[str, Workload] = {
@@ -324,7 +325,8 @@ _PATHS: dict[str, Workload] = {
         Maker.feed_forward, dtype=torch.float16, gated=False, rows=512, activation="gelu_tanh", dropout_p=0.1
     ),
     "feed_forward one row": partial(Maker.feed_forward, dtype=torch.float16, gated=True, rows=1, activation="relu"),
-    "feed_forward tf32": with_tf32(_FULLEST["feed_forward float_gated 32"]),
+    "feed_forward wide": partial(Maker.feed_forward, dtype=torch.bfloat16, gated=True, rows=512, is_wide=True),
+    "feed_forward tf32": with_tf32(FULLEST["feed_forward float_gated 32"]),
     "loss of each token": partial(Maker.loss, dtype=torch.float16, n_classes=203, reduction="none"),
     "rotary": Maker.rotary,
 }
@@ -336,9 +338,9 @@ HOPPER = {name: workload for size in (64, 128, 256) for name, workload in _hoppe
 }
 
 # What `tritonformer check` runs: these, and HOPPER's on a card that has those kernels.
-CHECKED = _FULLEST | _PATHS
+CHECKED = FULLEST | _PATHS
 # TF32 takes the float32 tiles through the tensor cores, for which they need other buffers.
-UNDER_TF32 = {f"{name}, tf32": with_tf32(workload) for name, workload in _FULLEST.items() if " float" in name}
+UNDER_TF32 = {f"{name}, tf32": with_tf32(workload) for name, workload in FULLEST.items() if " float" in name}
 WORKLOADS = (
     {name: workload for workloads in _OF_KEYS for name, workload in workloads.items()} | _PATHS | UNDER_TF32 | HOPPER
 )

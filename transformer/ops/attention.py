@@ -86,15 +86,14 @@ def general_attention(
         q, k, v = q.detach(), k.detach(), v.detach()
     else:
         qkv = None
+    seed = dropout_seed(dropout_p, q) if on_kernels and dropout_p else None
+    scale, softcap = (size or 1) ** -0.5 if scale is None else float(scale), None if softcap is None else float(softcap)
+    top_left = top_left and not (left is right is None)
     call = AttentionCall(
         q, k, v, qkv, mask, bias, relative_bias, alibi_slopes, sinks, query_ids, key_ids,
         cu_seqlens_q, cu_seqlens_k, cache_lengths, cache_starts, cache_rows, block_table,
-        seed=dropout_seed(dropout_p, q) if on_kernels and dropout_p else None,
-        left=left, right=right, top_left=top_left and not (left is right is None),
-        max_seqlen_q=max_seqlen_q, num_splits=num_splits,
-        scale=(size or 1) ** -0.5 if scale is None else float(scale),
-        softcap=None if softcap is None else float(softcap), dropout_p=float(dropout_p), return_lse=return_lse,
-        deterministic=bool(deterministic),
+        seed, left, right, top_left, max_seqlen_q, num_splits, scale, softcap, float(dropout_p), return_lse,
+        bool(deterministic),
     )  # fmt: skip
     out, lse = attention_op(call) if on_kernels else attention_op.twin(call)
     return (out, lse) if return_lse else out

@@ -8,17 +8,16 @@ Up to a head of 128, a warpgroup owns 64 of 128 keys, and their dK and dV. A WID
 so then it scores half the queries against all 64 keys, swaps the weights too, and owns half the columns.
 """
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-import torch
 import triton
 import triton.language as tl
 
-from ...configs import options
-from ...tiles import wide
-from ..block_iterator import BlockIterator, BlockLists, ordered_steps, tile_of_step
-from ..call import AttentionCall
-from ..delta import row_stats_index
+from ...configs import entry_point, options
+from ...tiles import make_descriptor
+from ..backward_inputs import Backward
+from ..block_iterator import BlockIterator, BlockLists, block_lists, ordered_steps, tile_of_step
+from ..delta import dq_acc_index, row_stats_index
 from ..masking import Band, Tile, query_band
 from ..params import AttentionParams
 from ..scores import drop, keep_scaled, score_gradient
@@ -82,21 +81,16 @@ class Shared(NamedTuple):
     both_swapped: gl.shared_memory_descriptor
 
 
-@triton.jit
-def _dq_tile(dq_acc: tl.tensor, seq: SeqlenInfo, head: tl.tensor, query: tl.tensor, COLS: tl.constexpr) -> tl.tensor:
-    """`dq_acc` is padded as the row stats are. A tile of it lies in the order of a warpgroup's registers."""
-    return dq_acc + (((wide(seq.q_batch) * seq.n_heads + head) * seq.n_blocks + seq.first_block) * BLOCK + query) * COLS
-
-
 @jit
 def _add_to_dq(pointer: gl.tensor, part: gl.tensor) -> None:
-    """In that order, each thread adds 16 bytes at a time, and each warp 512 in a row."""
+    """A tile of the sums lies in the order of our registers: each thread adds 16 bytes, and each warp 512 in a row."""
     COLS: gl.constexpr = part.shape[1]
     LAYOUT: gl.constexpr = gl.BlockedLayout([4], [32], [4], [0])
     values = part.reshape([4, 2, 8, COLS // 8, 4, 2]).permute([3, 0, 2, 4, 1, 5]).reshape([ROWS * COLS])
     gl.atomic_add(pointer + gl.arange(0, ROWS * COLS, LAYOUT), gl.convert_layout(values, LAYOUT, True), sem="relaxed")
 
 
+@entry_point
 @triton.jit(do_not_specialize=[*SIZES, "n_heads"])
 def attention_hopper_dq(
     dq: tl.tensor, dq_strides: tl.tuple, dq_acc: tl.tensor, scale: tl.tensor, sequences: Sequences,
@@ -109,7 +103,7 @@ def attention_hopper_dq(
     seq = seqlen_info(sequences, sequence, n_sequences, n_heads, n_queries, n_slots)
     if query < seq.n_queries:
         places = tl.arange(0, BLOCK_Q * BLOCK_D)
-        sums = tl.load(_dq_tile(dq_acc, seq, head, query, COLS) + places, places < BLOCK_Q * COLS) * scale
+        sums = tl.load(dq_acc + dq_acc_index(seq, head, query, COLS) + places, places < BLOCK_Q * COLS) * scale
         rows = sums.reshape(BLOCK_D // 8, 4, 8, 4, 2, 2).permute(1, 4, 2, 0, 3, 5).reshape(BLOCK_Q, BLOCK_D)
         store_queries(Heads(dq, dq_strides, sequences, DIM), seq, head, query, rows)
 
@@ -234,7 +228,7 @@ def _compute(
 
             own_keys = columns(k, COL, N_COLS)
             dq = warpgroup_mma(all_d_scores.permute((1, 0)), own_keys, zeros(N_COLS), use_acc=False, is_async=True)
-            dq_tile = _dq_tile(dq_acc, seq, head, query, MAIN + REST) + COL * BLOCK_Q
+            dq_tile = dq_acc + dq_acc_index(seq, head, query, MAIN + REST) + COL * BLOCK_Q
             if WIDE:
                 wide_values = warpgroup_mma(all_weights, columns(d_out, COL, N_COLS), d_values[0], is_async=True)
                 wide_keys = warpgroup_mma(all_d_scores, columns(q, COL, N_COLS), d_keys[0], is_async=True)
@@ -253,6 +247,7 @@ def _compute(
     _store(Heads(dv, dv_strides, sequences, DIM), seq, kv_head, key, d_values, keep_scale, OWN_COL, not WIDE)
 
 
+@entry_point
 @jit(do_not_specialize=SIZES)
 def attention_hopper_backward(
     dq_acc: gl.tensor, dk: gl.tensor, dk_strides: gl.tuple, dv: gl.tensor, dv_strides: gl.tuple, row_stats: gl.tensor,
@@ -283,17 +278,15 @@ def attention_hopper_backward(
     )
 
 
-def hopper_backward(
-    dq: torch.Tensor, dk: torch.Tensor, dv: torch.Tensor, call: AttentionCall, attn: AttentionParams,
-    lists: BlockLists | None, config: HopperConfig, d_out: torch.Tensor, row_stats: torch.Tensor,
-) -> None:
+def hopper_backward(gradients: tuple[Any, ...], inputs: Backward, dq_acc: Any, config: HopperConfig) -> None:
+    (dq, dk, dv), (call, attn, _, d_out, row_stats, _) = gradients, inputs
     (n_batch, n_heads, n_queries, size), (kv_batch, n_kv_heads, n_slots, _) = call.q.shape, call.k.shape
     ragged_q, ragged_k = call.cu_seqlens_q is not None, call.cu_seqlens_k is not None
     cols, narrowest, sequences = config.main + config.rest, config.rest or config.main, sequence_arguments(call)
-    dq_acc = row_stats.new_zeros((n_batch, n_heads, row_stats.shape[3], cols))
+    lists = block_lists(inputs.lists_by_key(), n_heads)
     attention_hopper_backward[(n_kv_heads * count_work_tiles(call.cu_seqlens_k, kv_batch, n_slots, config.block_k),)](
         dq_acc, dk, dk.stride(), dv, dv.stride(),
-        TensorDescriptor(row_stats, [row_stats.numel()], [1], [BLOCK_Q.value], shared_layout(0, 32, 1)),
+        make_descriptor(TensorDescriptor, row_stats.view(-1), (BLOCK_Q.value,), False, shared_layout(0, 32, 1)),
         descriptor(call.q, BLOCK_Q.value, config.block_d, ragged_q, narrowest),
         descriptor(d_out, BLOCK_Q.value, config.block_d, ragged_q, narrowest),
         descriptor(call.k, config.block_k, config.block_d, ragged_k, config.rest or config.main // 2),

@@ -6,7 +6,7 @@ A program may take several work tiles in turn, and its loader then runs ahead in
 
 from typing import Any, NamedTuple
 
-from ...configs import options
+from ...configs import entry_point, options
 from ..block_iterator import BlockIterator, BlockLists, Steps, ordered_steps, tile_of_step
 from ..call import AttentionCall
 from ..decode import MAX_QUERIES
@@ -159,6 +159,7 @@ def _compute(
                 gl.store(pointers, values, inside)
 
 
+@entry_point
 @jit(do_not_specialize=[*SIZES, "n_work"])
 def attention_hopper_forward(
     out: gl.tensor, out_strides: gl.tuple, stats: gl.tensor, lse: gl.tensor, q: gl.tensor, k: gl.tensor, v: gl.tensor,

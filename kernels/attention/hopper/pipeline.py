@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import torch
 from triton.tools.ragged_tma import to_ragged_indices
 
-from ...tiles import descriptor_fields
+from ...tiles import make_descriptor
 from .gluon import TensorDescriptor, gl, jit, mbarrier, tma_load
 
 WARPGROUPS = gl.constexpr(2)
@@ -28,8 +28,8 @@ def shared_layout(swizzle: int, bits: int, rank: int) -> Any:
 
 def descriptor(tensor: torch.Tensor, rows: int, cols: int, ragged: bool, narrowest: int) -> Any:
     """`narrowest` is the fewest columns that a product takes of a tile, since no slice may cut through its swizzle."""
-    base, shape, strides, block = descriptor_fields(tensor, rows, cols, ragged)
-    return TensorDescriptor(base, shape, strides, block, shared_layout(min(2 * narrowest, 128), 16, len(block)))
+    layout = shared_layout(min(2 * narrowest, 128), 16, 5 if ragged else 4)
+    return make_descriptor(TensorDescriptor, tensor, (rows, cols), ragged, layout)
 
 
 @jit

@@ -63,7 +63,7 @@ def start_scores(
 @jit
 def start_adding(acc: gl.tuple, a: gl.tensor, b: gl.shared_memory_descriptor) -> gl.tuple:
     """acc + a·b, with `a` in registers. They must stay as they are until the product ends, so they travel with it."""
-    pending = ()
+    pending = ()  # type: gl.tuple
     for PART in gl.static_range(len(acc)):
         operand = gl.convert_layout(a, gl.DotOperandLayout(0, acc[PART].type.layout, 2))
         part = columns(b, PART * acc[0].shape[1], acc[PART].shape[1])
@@ -79,7 +79,7 @@ def finish(product: gl.tensor, LATER: gl.constexpr) -> gl.tensor:
 
 @jit
 def finish_adding(pending: gl.tuple, LATER: gl.constexpr) -> gl.tuple:
-    acc = ()
+    acc = ()  # type: gl.tuple
     for PART in gl.static_range(len(pending)):
         part, _ = warpgroup_mma_wait(LATER, pending[PART])
         acc += (part,)
@@ -88,7 +88,7 @@ def finish_adding(pending: gl.tuple, LATER: gl.constexpr) -> gl.tuple:
 
 @jit
 def scale_rows(acc: gl.tuple, factors: gl.tensor) -> gl.tuple:
-    scaled = ()
+    scaled = ()  # type: gl.tuple
     for PART in gl.static_range(len(acc)):
         scaled += (acc[PART] * gl.convert_layout(factors, gl.SliceLayout(1, acc[PART].type.layout))[:, None],)
     return scaled
