@@ -186,6 +186,8 @@ def dense_cases(toy: bool) -> Iterator[Case]:
     causal_128 = partial(_dense, length, 128, True, toy)
     yield Case("attention, causal, head 128, forward alone", partial(causal_128, trained=False), length=length)
     yield Case("attention, causal, head 128, groups of 4", partial(causal_128, group=4), "dense", length)
+    repeatable = partial(tf.attention, causal=True, deterministic=True)
+    yield Case("attention, causal, head 128, deterministic", partial(causal_128, ours=repeatable), length=length)
     through_sdpa = partial(tf.scaled_dot_product_attention, is_causal=True)
     yield Case("SDPA signature, causal", partial(_dense, length, 64, True, toy, through_sdpa), "dense", length)
     dropped = max(length, 256)  # with fewer rows, masks differ too much in how far they move the result

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from benchmarks.offline import Fault, run_on
-from benchmarks.offline.hazards import broken_descriptors, overwritten_operands
+from benchmarks.offline.hazards import broken_descriptors, overlong_operands, overwritten_operands
 from benchmarks.offline.sass import Op
 from tests.benchmarks import simulator_probes as probes
 
@@ -67,6 +67,12 @@ def assembled(*lines):
 
 
 WGMMA, WAIT = "HGMMA.64x64x16.F32 R24, R8, gdesc[UR4], R24, gsb0", "WARPGROUP.DEPBAR.LE gsb0, 0x0"
+
+
+@pytest.mark.parametrize(("depth", "run", "found"), [(16, 8, True), (16, 4, False), (32, 8, False)])
+def test_the_scan_finds_runs_too_long_for_their_product(depth, run, found):
+    operand = f"tensor<32x{depth}xf16, #ttg.dot_op<{{opIdx = 0, parent = #mma, kWidth = {run}}}>>"
+    assert bool(list(overlong_operands(f"%3 = tt.dot %0, %1, %2 : {operand} * ..."))) == found
 
 
 def test_the_scan_finds_an_operand_overwritten_in_flight():

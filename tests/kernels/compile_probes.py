@@ -2,6 +2,7 @@
 
 import re
 from collections import Counter
+from importlib import import_module
 from pathlib import Path
 from unittest.mock import patch
 
@@ -16,6 +17,7 @@ from benchmarks.offline.sass import count
 from tritonformer.accuracy.workloads import WORKLOADS, Maker
 from tritonformer.kernels.attention import selection
 
+ROOT = Path(__file__).parents[2]
 HELPERS = {
     "attention_block_states",
     "attention_block_lists",
@@ -27,12 +29,21 @@ HELPERS = {
 
 
 def kernels_in_the_source():
-    sources = (path.read_text(encoding="utf-8") for path in (Path(__file__).parents[2] / "kernels").rglob("*.py"))
+    sources = (path.read_text(encoding="utf-8") for path in (ROOT / "kernels").rglob("*.py"))
     return {name for source in sources for name in re.findall(r"(\w+)\[\(.*\)\]\(", source)}
 
 
 def launched_by(names):
     return {kernel.name for name in names for kernel in compile_workload("sm_90", name)}
+
+
+def kernels_hashed_too_early():
+    """`entry_point` takes a kernel's hash as it is defined, which would miss a helper further down its file."""
+    paths = (path.relative_to(ROOT).with_suffix("") for path in (ROOT / "kernels").rglob("*.py"))
+    modules = [import_module(".".join(("tritonformer", *path.parts))) for path in paths]
+    kernels = {name: vars(module)[name] for module in modules for name in kernels_in_the_source() & set(vars(module))}
+    assert len(kernels) == len(kernels_in_the_source())
+    return [name for name, kernel in kernels.items() if type(kernel)(kernel.fn).cache_key != kernel.cache_key]
 
 
 def simulate(target, name):

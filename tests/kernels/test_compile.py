@@ -158,6 +158,10 @@ def test_the_quick_workloads_launch_every_kernel(compiler):
     assert compiler(compile_probes.launched_by, QUICK) == compile_probes.kernels_in_the_source()
 
 
+def test_each_kernels_hash_covers_all_its_helpers(compiler):
+    assert not compiler(compile_probes.kernels_hashed_too_early)
+
+
 def test_lengths_share_their_kernels(compiler):
     assert max(compiler(compile_probes.variants_over_64_lengths).values()) <= 4
 
