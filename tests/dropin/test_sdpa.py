@@ -8,6 +8,7 @@ import torch.nn.functional as F
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.attention.bias import causal_lower_right, causal_upper_left
 
+import tritonformer as tf
 from tests.support import DEVICE, assert_accurate, assert_close, heads, randn
 from tritonformer import backend
 from tritonformer import scaled_dot_product_attention as sdpa
@@ -82,6 +83,19 @@ def test_jagged_nested_tensors_run_as_a_ragged_batch(work, is_causal, k_lengths)
     alone = [torchs(*(x.transpose(0, 1) for x in (q, k, 2 * k)), **options) for q, k in zip(qs, ks, strict=True)]
     expected = torch.cat(alone, dim=1).transpose(0, 1) + torch.cat(qs)
     assert_close(*((x, torch.autograd.grad(x.sin().sum(), qs + ks)) for x in (result, expected)))
+
+
+@pytest.mark.filterwarnings("ignore:The PyTorch API of nested")
+@pytest.mark.parametrize("backend", ["triton", "reference"])
+def test_jagged_nested_tensors_when_compiled(work, backend):
+    def attend(x):
+        return sdpa(*[x.transpose(1, 2)] * 3).transpose(1, 2).values()
+
+    x = torch.nested.nested_tensor([randn(3, 2, 8), randn(20, 2, 8)], layout=torch.jagged)
+    with tf.backend(backend):
+        result = torch.compile(attend, backend="aot_eager")(x)
+        assert bool(work.launches) == (backend == "triton")
+        assert_close(result, attend(x))
 
 
 @pytest.mark.filterwarnings("ignore:The PyTorch API of nested")

@@ -175,9 +175,11 @@ class Maker:
         twin = partial(_updated, lambda call: reference.update_cache(*call))
         return Call(partial(_updated, update_cache), inputs, options, backward=False, twin=twin)
 
-    def norm(self, width: int, centred: bool = True, residual: bool = True, rows: int = 2) -> Call:
+    def norm(self, width: int, centred: bool = True, residual: bool = True, rows: int = 2, gain: bool = True) -> Call:
         shape = (2**26 // width if self.large else rows, width)
-        inputs = self.random(torch.bfloat16, x=shape) | self.random(torch.float32, weight=(width,))
+        inputs = self.random(torch.bfloat16, x=shape)
+        if gain:
+            inputs |= self.random(torch.float32, weight=(width,))
         if residual:
             inputs |= self.random(torch.float32, residual=shape)
         if centred:
@@ -320,6 +322,7 @@ _PATHS: dict[str, Workload] = {
     "cache update": partial(Maker.cache_update, paged=False),
     "cache update paged": partial(Maker.cache_update, paged=True),
     "rms_norm 1": partial(Maker.norm, width=1, centred=False, residual=False, rows=3),
+    "rms_norm without a gain": partial(Maker.norm, width=70, centred=False, gain=False),
     "rms_norm many rows": partial(Maker.norm, width=4100, centred=False, rows=140),
     "feed_forward dropout": partial(
         Maker.feed_forward, dtype=torch.float16, gated=False, rows=512, activation="gelu_tanh", dropout_p=0.1

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..ops.attention import general_attention
+from ..ops.attention import attends_on_kernels, general_attention
 
 
 def mask_or_bias(attn_mask: Tensor | None) -> dict[str, Any]:
@@ -99,7 +99,9 @@ def scaled_dot_product_attention(
     """torch's signature and meaning. Tiles that `attn_mask` hides, by False, −inf or finfo.min, are skipped."""
     options: dict[str, Any] = {"causal": is_causal, "top_left": True, "scale": scale, "dropout_p": dropout_p}
     if query.is_nested:
-        if attn_mask is None and _is_ragged(query) and _is_ragged(key) and _is_ragged(value):
+        # The reference reads the offsets on the host, which would break a graph of nested tensors.
+        serves = not torch.compiler.is_compiling() or attends_on_kernels(query, max(query.size(-1), value.size(-1)))
+        if serves and attn_mask is None and _is_ragged(query) and _is_ragged(key) and _is_ragged(value):
             return _jagged_attention(query, key, value, enable_gqa, **options)
         # Not through torch.nn.functional, where a program may have put this very function.
         return torch._C._nn.scaled_dot_product_attention(
