@@ -71,7 +71,8 @@ LAYERS = [
     {"ops"},
     {"nn", "accuracy"},
     {"checkpoints", "dropin"},
-    {"cli", "huggingface"},
+    {"tuning"},
+    {"cli", "huggingface", "flash_attn"},
 ]
 
 

@@ -49,7 +49,9 @@ def run(dtype, backend):
 def test_distilgpt2_in_bfloat16_is_as_close_to_float32_as_the_naive_model_is(compiler):
     (exact, _), (naive, _) = (run(dtype, "reference") for dtype in (torch.float32, torch.bfloat16))
     ours, launches = compiler(run, torch.bfloat16, "triton")
-    assert launches == {"attention_forward": 6, "attention_decode": 18, "feed_forward_up": 24, "norm_forward": 52}
+    is_hopper = not torch.cuda.is_available() or torch.cuda.get_device_capability() == (9, 0)
+    tiled = "attention_hopper_forward" if is_hopper else "attention_forward"
+    assert launches == {tiled: 6, "attention_decode": 18, "feed_forward_up": 24, "norm_forward": 52}
     errors = [
         [float(((each - right) ** 2).sum() ** 0.5) for each in pair]
         for right, *pair in zip(exact, ours, naive, strict=True)
