@@ -49,15 +49,8 @@ def suits_tma(tensor: torch.Tensor, ragged: bool) -> bool:
 
 
 @lru_cache(maxsize=1024)
-def _descriptor_fields(
-    kind: Any, shape: torch.Size, strides: tuple[int, ...], dtype: torch.dtype, block: tuple[int, ...], ragged: bool,
-    layout: tuple[Any, ...],
-) -> dict[str, Any]:
-    tensor = torch.empty_strided(shape, strides, dtype=dtype, device="meta")
-    if ragged:
-        made = create_ragged_descriptor(tensor[0], [1, *block], ragged_dim=1)
-        return vars(kind(tensor, made.shape, made.strides, made.block_shape, *layout))
-    return vars(kind(tensor, list(shape), list(strides), [1] * (len(shape) - len(block)) + list(block), *layout))
+def _known_fields(*signature: Any) -> dict[str, Any]:
+    return {}
 
 
 def make_descriptor(kind: Any, tensor: torch.Tensor, block: tuple[int, ...], ragged: bool, *layout: Any) -> Any:
@@ -66,8 +59,16 @@ def make_descriptor(kind: Any, tensor: torch.Tensor, block: tuple[int, ...], rag
         # Triton encodes descriptors before it gives a new thread its CUDA context. A device guard gives none.
         torch.cuda.set_device(tensor.device)
         _thread.has_context = True
+    shape, strides = tensor.shape, tensor.stride()
+    fields = _known_fields(kind, shape, strides, tensor.dtype, block, ragged, layout)
+    if not fields:
+        if ragged:
+            made = create_ragged_descriptor(tensor[0], [1, *block], ragged_dim=1)
+            checked = kind(tensor, made.shape, made.strides, made.block_shape, *layout)
+        else:
+            checked = kind(tensor, list(shape), list(strides), [1] * (len(shape) - len(block)) + list(block), *layout)
+        fields.update(vars(checked) | {"base": None})
     descriptor = object.__new__(kind)
-    fields = _descriptor_fields(kind, tensor.shape, tensor.stride(), tensor.dtype, block, ragged, layout)
     vars(descriptor).update(fields, base=tensor)
     return descriptor
 

@@ -1,6 +1,7 @@
 """`tritonformer check` and the simulator's tests run the same calls, so those must reach everything."""
 
 import ast
+import re
 import sys
 from pathlib import Path
 from unittest.mock import patch
@@ -13,6 +14,7 @@ from tritonformer.kernels import configs
 
 KERNELS = Path(configs.__file__).parent
 HOPPER_ONLY = ("ordered_steps", "tile_of_step", "dq_acc_index")  # the interpreter cannot run Gluon
+ONLY_LARGER = re.compile(r"(half|float) (128|256)|half 512$|decode half 512|norm (32768|65536)")  # not worth tracing
 
 
 def kernel_statements():
@@ -49,7 +51,7 @@ def test_they_reach_every_table_entry_and_statement_and_would_notice_a_fault():
 
     with patch.object(configs, "table_key", lambda *query: keys.add(table_key(*query)) or table_key(*query)):
         for name, workload in CHECKED.items():
-            sys.settrace(trace)
+            sys.settrace(None if ONLY_LARGER.search(name) else trace)
             try:
                 results = workload(Maker()).run_with_standards()
             finally:

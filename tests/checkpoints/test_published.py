@@ -26,11 +26,12 @@ def opened(name, text):
             [262, 3139, 286, 262, 4141, 2066, 13, 383, 3139, 286],
             " the capital of the French Republic. The capital of",
         ),
-        (
+        pytest.param(
             "openai-community/gpt2",
             CAPITAL,
             [262, 3139, 286, 262, 4141, 2066, 11, 290, 262, 3139],
             " the capital of the French Republic, and the capital",
+            marks=pytest.mark.exhaustive,  # distilgpt2 at twice the depth
         ),
         (
             "HuggingFaceTB/SmolLM2-135M-Instruct",

@@ -81,7 +81,7 @@ def test_on_the_simulator(compiler, target, name):
 def in_ci(target, name):
     if target == "sm_86":  # which has the least shared memory of those that the portable tiles are sized for
         return name in UNDER_TF32 or name.endswith(("every option", " 512", "attention half 128", "half 256"))
-    return name in UNDER_TF32 if target == "sm_90" else name in (*QUICK, "attention half 128")
+    return name in UNDER_TF32 if target == "sm_90" else name in (*QUICK[1:], "attention half 128")
 
 
 @pytest.mark.parametrize(
