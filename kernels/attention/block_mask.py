@@ -86,6 +86,12 @@ def list_shape(call: AttentionCall, states: BlockMask, by_key: bool, n_lines: in
     return ListShape(n_batch, n_heads, n_lines, n_steps, dtype)
 
 
+def empty_states(mask: Tensor) -> Tensor:
+    """Rounded up, so that all lengths share one kernel, and one trace: torch 2.11 guards on an axis that may be 1."""
+    blocks = [1 if length == 1 else (count_blocks(length) + 15) // 16 * 16 for length in mask.shape[2:]]
+    return mask.new_empty((*mask.shape[:2], *blocks), dtype=torch.int8)
+
+
 def empty_lists(like: Tensor, shape: ListShape) -> Tensor:
     # Room for a peek past the last entry, rounded up so that all lengths share one kernel.
     room = (N_COUNTS + shape.n_steps + 16) // 16 * 16

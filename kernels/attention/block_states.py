@@ -5,7 +5,8 @@ import triton
 import triton.language as tl
 
 from ..configs import entry_point, options
-from ..tiles import INF
+from ..tiles import INF, Matrix, addresses
+from .block_mask import count_blocks
 from .params import BroadcastTensor, broadcast_tensor, load_broadcast, soft_mask_level
 from .seqlen import BLOCK, unravel
 
@@ -39,7 +40,8 @@ def _state_of(
 @entry_point
 @triton.jit(do_not_specialize=["n_heads", "n_queries"])
 def attention_block_states(
-    states: tl.tensor, tensor: BroadcastTensor, level: tl.tensor, n_heads: tl.tensor, n_queries: tl.tensor,
+    states: tl.tensor, strides: tl.tuple, tensor: BroadcastTensor, level: tl.tensor, n_heads: tl.tensor,
+    n_queries: tl.tensor,
     ADDITIVE: tl.constexpr,
 ) -> None:
     n_cols = tl.cdiv(tensor.n_keys, BLOCK)
@@ -52,14 +54,15 @@ def attention_block_states(
         if state != PARTIAL:
             queries = query + tl.arange(0, BLOCK)[:, None]
             state = _state_of(tensor, level, batch, head, queries, keys, n_queries, ADDITIVE)
-    tl.store(states + tl.program_id(0), state.to(tl.int8))
+    place = addresses(Matrix(states, strides, batch, head, None, None), block // n_cols, block % n_cols)
+    tl.store(place, state.to(tl.int8))
 
 
 def sort_blocks(states: torch.Tensor, tensor: torch.Tensor) -> None:
-    _, n_heads, n_queries, n_keys = tensor.shape
+    n_batch, n_heads, n_queries, n_keys = tensor.shape
     additive = tensor.is_floating_point()
     if states.numel():
-        attention_block_states[(states.numel(),)](
-            states, broadcast_tensor(tensor, n_keys), soft_mask_level(tensor.dtype) if additive else None, n_heads,
-            n_queries, additive, **options(warps=8),
+        attention_block_states[(n_batch * n_heads * count_blocks(n_queries) * count_blocks(n_keys),)](
+            states, states.stride(), broadcast_tensor(tensor, n_keys),
+            soft_mask_level(tensor.dtype) if additive else None, n_heads, n_queries, additive, **options(warps=8),
         )

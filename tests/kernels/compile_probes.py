@@ -2,7 +2,6 @@
 
 import re
 from collections import Counter
-from importlib import import_module
 from pathlib import Path
 from unittest.mock import patch
 
@@ -35,15 +34,6 @@ def kernels_in_the_source():
 
 def launched_by(names):
     return {kernel.name for name in names for kernel in compile_workload("sm_90", name)}
-
-
-def kernels_hashed_too_early():
-    """`entry_point` takes a kernel's hash as it is defined, which would miss a helper further down its file."""
-    paths = (path.relative_to(ROOT).with_suffix("") for path in (ROOT / "kernels").rglob("*.py"))
-    modules = [import_module(".".join(("tritonformer", *path.parts))) for path in paths]
-    kernels = {name: vars(module)[name] for module in modules for name in kernels_in_the_source() & set(vars(module))}
-    assert len(kernels) == len(kernels_in_the_source())
-    return [name for name, kernel in kernels.items() if type(kernel)(kernel.fn).cache_key != kernel.cache_key]
 
 
 def simulate(target, name):

@@ -3,6 +3,7 @@
 Compiling for a target fails if a kernel does not fit there, or if the hazard scan finds that ptxas broke it.
 """
 
+import ast
 import subprocess
 import sys
 from itertools import product
@@ -158,8 +159,17 @@ def test_the_quick_workloads_launch_every_kernel(compiler):
     assert compiler(compile_probes.launched_by, QUICK) == compile_probes.kernels_in_the_source()
 
 
-def test_each_kernels_hash_covers_all_its_helpers(compiler):
-    assert not compiler(compile_probes.kernels_hashed_too_early)
+def test_each_kernel_follows_its_helpers():
+    """`entry_point` takes a kernel's hash as it is defined, which would miss a helper further down its file."""
+    kernels = set()
+    for path in (compile_probes.ROOT / "kernels").rglob("*.py"):
+        functions = [node for node in ast.parse(path.read_bytes()).body if isinstance(node, ast.FunctionDef)]
+        for index, function in enumerate(functions):
+            if any("entry_point" in ast.unparse(decorator) for decorator in function.decorator_list):
+                kernels.add(function.name)
+                used = {node.id for node in ast.walk(function) if isinstance(node, ast.Name)}
+                assert not used & {later.name for later in functions[index + 1 :]}, function.name
+    assert kernels == compile_probes.kernels_in_the_source()
 
 
 def test_lengths_share_their_kernels(compiler):

@@ -9,8 +9,8 @@ from torch import Tensor
 from ..kernels.attention.block_mask import (
     BlockMask,
     ListShape,
-    count_blocks,
     empty_lists,
+    empty_states,
     list_shape,
     needs_block_mask,
     repays_block_mask,
@@ -39,8 +39,7 @@ def _sort_launcher() -> Launcher:
 @filled_by(_sort_launcher)
 def attention_block_states(mask: Tensor, n_queries: int | None, n_slots: int | None) -> tuple[Tensor]:
     """It takes the lengths of the call that it is for, if any, and no more, so that a compiler can merge repeats."""
-    n_batch, n_heads, rows, cols = mask.shape
-    return (mask.new_empty((n_batch, n_heads, count_blocks(rows), count_blocks(cols)), dtype=torch.int8),)
+    return (empty_states(mask),)
 
 
 def _list_launcher() -> Launcher:
