@@ -7,7 +7,6 @@ from typing import Any, NamedTuple
 from unittest.mock import patch
 
 from tritonformer.accuracy.workloads import WORKLOADS, Maker
-from tritonformer.kernels.configs import tiles_overridden
 
 from .gpus import Target, compile_for
 from .sass import machine_code
@@ -32,9 +31,9 @@ class Compilers(ProcessPoolExecutor):
             return super().submit(function, *args, **kwargs)
 
 
-def compile_workload(target: str | Target, name: str, tiles: dict[str, Any] | None = None) -> list[KernelReport]:
-    """Each distinct kernel of a workload, with `tiles` in place of those entries of the table."""
-    with compile_for(target) as kernels, tiles_overridden(tiles or {}):
+def compile_workload(target: str | Target, name: str) -> list[KernelReport]:
+    """Each distinct kernel of a workload."""
+    with compile_for(target) as kernels:
         WORKLOADS[name](Maker()).run()
     reports = []
     for kernel in dict.fromkeys(kernels):
