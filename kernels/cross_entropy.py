@@ -4,11 +4,14 @@ A kernel turns each row of logits into its loss and, in place, its gradient, whi
 back to the inputs. So the logits are computed once and never held whole.
 """
 
+from typing import Any, NamedTuple
+
 import torch
 import triton
 import triton.language as tl
 
 from . import configs
+from .activations import tanh
 from .matmul import MIN_ROWS_FOR_TMA, STRIP, products, strips, tile_of_program
 from .tiles import INF, LN2, LOG2E, Matrix, load_tile, narrow, store_tile, tile_source
 
@@ -17,42 +20,82 @@ MAX_CHUNK_ROWS = 4096
 ALIGNMENT = 64
 
 
+class LossOptions(NamedTuple):
+    """Each is None where it would change nothing."""
+
+    label_smoothing: Any = None
+    softcap: Any = None
+    logit_scale: Any = None
+    z_loss: Any = None
+
+
 @triton.jit
-def _load_logits(row: tl.tensor, cols: tl.tensor, n_classes: tl.tensor, n_padded: tl.tensor) -> tl.tensor:
+def _logits_of(products: tl.tensor, loss: LossOptions) -> tl.tuple:
+    """With the soft-cap's slope."""
+    values = products.to(tl.float32)
+    if loss.logit_scale is not None:
+        values *= loss.logit_scale
+    if loss.softcap is None:
+        return values, 1.0
+    else:
+        squashed = tanh(values * (1 / loss.softcap))
+        return loss.softcap * squashed, 1 - squashed * squashed
+
+
+@triton.jit
+def _load_logits(
+    row: tl.tensor, cols: tl.tensor, n_classes: tl.tensor, n_padded: tl.tensor, loss: LossOptions
+) -> tl.tuple:
     # Bounding the load by the padded width keeps it wide when the vocabulary is odd.
-    return tl.where(cols < n_classes, tl.load(row + cols, cols < n_padded, other=0.0).to(tl.float32), -INF)
+    values, slopes = _logits_of(tl.load(row + cols, cols < n_padded, other=0.0), loss)
+    return tl.where(cols < n_classes, values, -INF), slopes
 
 
 @configs.entry_point
 @triton.jit
 def cross_entropy_rows(
-    losses: tl.tensor, logits: tl.tensor, targets: tl.tensor, row_scales: tl.tensor, n_classes: tl.tensor,
-    n_padded: tl.tensor, ignore_index: tl.tensor, BLOCK: tl.constexpr,
+    losses: tl.tensor, logits: tl.tensor, targets: tl.tensor, row_scales: tl.tensor, loss: LossOptions,
+    n_classes: tl.tensor, n_padded: tl.tensor, ignore_index: tl.tensor, BLOCK: tl.constexpr,
 ) -> None:
-    """With `row_scales`, overwrites the logits by scale × (softmax − one-hot)."""
+    """With `row_scales`, overwrites the logits by that scale × their gradient, short of the factor `logit_scale`."""
     token = tl.program_id(0).to(tl.int64)
     row = logits + token * n_padded
     target = tl.load(targets + token).to(tl.int64)
     counted = target != ignore_index
-    picked = tl.load(row + target, counted & (target >= 0) & (target < n_classes), other=0.0).to(tl.float32)
+    picked, _ = _logits_of(tl.load(row + target, counted & (target >= 0) & (target < n_classes), other=0.0), loss)
 
     row_max = -INF
     row_sum = 0.0
+    total_lead = 0.0  # of the target over every class
     for col in range(0, n_classes, BLOCK):
-        values = _load_logits(row, col + tl.arange(0, BLOCK), n_classes, n_padded)
+        cols = col + tl.arange(0, BLOCK)
+        values = _load_logits(row, cols, n_classes, n_padded, loss)[0]
         new_max = tl.maximum(row_max, tl.max(values))
         shift = tl.where(new_max == -INF, 0.0, new_max)
         row_sum = row_sum * tl.exp2((row_max - shift) * LOG2E) + tl.sum(tl.exp2((values - shift) * LOG2E))
         row_max = new_max
-    tl.store(losses + token, tl.where(counted, row_max - picked + tl.log2(row_sum) * LN2, 0.0))
+        if loss.label_smoothing is not None:
+            total_lead += tl.sum(tl.where(cols < n_classes, picked - values, 0.0))
+
+    log_sum = tl.log2(row_sum) * LN2
+    result, mass, on_target, on_each = row_max - picked + log_sum, 1 / row_sum, 1.0, 0.0
+    if loss.label_smoothing is not None:
+        on_target, on_each = 1 - loss.label_smoothing, loss.label_smoothing / n_classes
+        result += on_each * total_lead
+    if loss.z_loss is not None:
+        lse = row_max + log_sum
+        result += loss.z_loss * lse * lse
+        mass *= 1 + 2 * loss.z_loss * lse
+    tl.store(losses + token, tl.where(counted, result, 0.0))
 
     if row_scales is not None:
         tl.debug_barrier()  # every thread has read `picked` before any overwrites it
         scale = tl.load(row_scales + token)
         for col in range(0, n_classes, BLOCK):
             cols = col + tl.arange(0, BLOCK)
-            softmax = tl.exp2((_load_logits(row, cols, n_classes, n_padded) - row_max) * LOG2E) * (1 / row_sum)
-            gradient = tl.where(counted, tl.where(cols == target, softmax - 1, softmax) * scale, 0.0)
+            values, slopes = _load_logits(row, cols, n_classes, n_padded, loss)
+            gradient = tl.exp2((values - row_max) * LOG2E) * mass - tl.where(cols == target, on_target, 0.0) - on_each
+            gradient = tl.where(counted, gradient * slopes * scale, 0.0)
             tl.store(row + cols, narrow(gradient, logits.dtype.element_ty), cols < n_padded)
 
 
@@ -102,9 +145,9 @@ def _aligned_spans(n_classes: int) -> list[slice]:
 def linear_cross_entropy(
     losses: torch.Tensor, d_hidden: torch.Tensor | None, d_weight: torch.Tensor | None, d_bias: torch.Tensor | None,
     hidden: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None, targets: torch.Tensor,
-    row_scales: torch.Tensor | None, ignore_index: int,
+    row_scales: torch.Tensor | None, ignore_index: int, loss: LossOptions,
 ) -> None:
-    """Fill `losses` and the gradients that are not None: those of the sum of `row_scales` × `losses`."""
+    """Fill `losses` and the gradients that are not None: those of `row_scales` · `losses` / logit_scale."""
     n_tokens, n_classes = len(hidden), len(weight)
     if d_bias is not None:
         d_bias.zero_()
@@ -128,8 +171,8 @@ def linear_cross_entropy(
             else:
                 torch.addmm(bias[span], rows, weight[span].T, out=logits[:, span])
         cross_entropy_rows[(len(rows),)](
-            losses[chunk], logits, targets[chunk], None if row_scales is None else row_scales[chunk], n_classes,
-            n_padded, ignore_index, tiles.cols, **configs.options(tiles.warps),
+            losses[chunk], logits, targets[chunk], None if row_scales is None else row_scales[chunk], loss,
+            n_classes, n_padded, ignore_index, tiles.cols, **configs.options(tiles.warps),
         )
         if d_hidden is not None:
             for span in spans:

@@ -1,4 +1,4 @@
-"""Rotary positions, half-split: element i of a head rotates with element i + D/2."""
+"""Rotary positions, half-split: of a head's first 2·HALF elements, element i rotates with element i + HALF."""
 
 import torch
 import triton
@@ -10,41 +10,55 @@ from .tiles import Matrix, load_tile, store_tile
 ELEMENTS_PER_PROGRAM = 2048
 
 
+@triton.jit
+def _load_halves(
+    source: tl.tensor, strides: tl.tuple, batch: tl.tensor, token: tl.tensor, head: tl.tensor, n_heads: tl.tensor,
+    HEADS: tl.constexpr, HALF: tl.constexpr, BLOCK: tl.constexpr,
+) -> tl.tuple:
+    low = load_tile(Matrix(source, strides, batch, token, n_heads, HALF), head, 0, HEADS, BLOCK)
+    high = load_tile(Matrix(source, strides, batch, token, n_heads, 2 * HALF), head, HALF, HEADS, BLOCK)
+    return low.to(tl.float32), high.to(tl.float32)
+
+
 @entry_point
 @triton.jit(do_not_specialize=["n_tokens"])
 def rotary(
-    out: tl.tensor, out_strides: tl.tuple, x: tl.tensor, x_strides: tl.tuple, cos_sin: tl.tensor,
-    cos_sin_strides: tl.tuple, n_tokens: tl.tensor, n_heads: tl.tensor, n_rotated: tl.tensor,
-    INVERSE: tl.constexpr, HEADS: tl.constexpr, HALF: tl.constexpr, BLOCK: tl.constexpr,
+    out: tl.tensor, out_strides: tl.tuple, x: tl.tensor, x_strides: tl.tuple, cos: tl.tensor, cos_strides: tl.tuple,
+    sin: tl.tensor, sin_strides: tl.tuple, n_tokens: tl.tensor, n_heads: tl.tensor, n_rotated: tl.tensor,
+    TRANSPOSED: tl.constexpr, HEADS: tl.constexpr, DIM: tl.constexpr, HALF: tl.constexpr, BLOCK: tl.constexpr,
 ) -> None:
     """A program takes HEADS heads of one token. Heads from `n_rotated` on, the values, pass through."""
     batch, token = tl.program_id(0) // n_tokens, tl.program_id(0) % n_tokens
     head = tl.program_id(1) * HEADS
     rotates = head + tl.arange(0, HEADS)[:, None] < n_rotated
-    cos = load_tile(Matrix(cos_sin, cos_sin_strides, batch, token, 2, HALF), 0, 0, 1, BLOCK)
-    sin = load_tile(Matrix(cos_sin, cos_sin_strides, batch, token, 2, HALF), 1, 0, 1, BLOCK)
-    if INVERSE:
-        sin = -sin
+    cos_low, cos_high = _load_halves(cos, cos_strides, batch, token, 0, 1, 1, HALF, BLOCK)
+    sin_low, sin_high = _load_halves(sin, sin_strides, batch, token, 0, 1, 1, HALF, BLOCK)
+    if TRANSPOSED:
+        sin_low, sin_high = -sin_high, -sin_low
 
-    low = load_tile(Matrix(x, x_strides, batch, token, n_heads, HALF), head, 0, HEADS, BLOCK).to(tl.float32)
-    high = load_tile(Matrix(x, x_strides, batch, token, n_heads, 2 * HALF), head, HALF, HEADS, BLOCK).to(tl.float32)
-    store_tile(
-        Matrix(out, out_strides, batch, token, n_heads, HALF), head, 0, tl.where(rotates, low * cos - high * sin, low)
-    )
-    store_tile(
-        Matrix(out, out_strides, batch, token, n_heads, 2 * HALF),
-        head, HALF, tl.where(rotates, high * cos + low * sin, high),
-    )
+    low, high = _load_halves(x, x_strides, batch, token, head, n_heads, HEADS, HALF, BLOCK)
+    new_low, new_high = low * cos_low - high * sin_low, high * cos_high + low * sin_high
+    store_tile(Matrix(out, out_strides, batch, token, n_heads, HALF), head, 0, tl.where(rotates, new_low, low))
+    store_tile(Matrix(out, out_strides, batch, token, n_heads, 2 * HALF), head, HALF, tl.where(rotates, new_high, high))
+    for col in range(2 * HALF, DIM, BLOCK):
+        rest = load_tile(Matrix(x, x_strides, batch, token, n_heads, DIM), head, col, HEADS, BLOCK)
+        store_tile(Matrix(out, out_strides, batch, token, n_heads, DIM), head, col, rest.to(tl.float32))
 
 
-def rotate(out: torch.Tensor, x: torch.Tensor, cos_sin: torch.Tensor, n_rotated: int, inverse: bool) -> None:
+def _table_source(table: torch.Tensor) -> tuple[torch.Tensor, tuple[int, ...]]:
+    batch, token, col = table.stride()
+    return table, (batch if len(table) > 1 else 0, token, 0, col)
+
+
+def rotate(
+    out: torch.Tensor, x: torch.Tensor, cos: torch.Tensor, sin: torch.Tensor, n_rotated: int, transposed: bool
+) -> None:
     if x.numel() == 0:
         return
-    n_batch, n_tokens, n_heads, size = x.shape
-    block = next_power_of_2(size // 2)
+    (n_batch, n_tokens, n_heads, size), half = x.shape, cos.shape[2] // 2
+    block = next_power_of_2(half)
     heads = max(1, min(next_power_of_2(n_heads), ELEMENTS_PER_PROGRAM // (2 * block)))
-    cos_sin = cos_sin.expand(n_batch, -1, -1, -1)
     rotary[(n_batch * n_tokens, ceil_div(n_heads, heads))](
-        out, out.stride(), x, x.stride(), cos_sin, cos_sin.stride(), n_tokens, n_heads, n_rotated, inverse, heads,
-        size // 2, block, **options(),
+        out, out.stride(), x, x.stride(), *_table_source(cos), *_table_source(sin), n_tokens, n_heads, n_rotated,
+        transposed, heads, size, half, block, **options(),
     )

@@ -8,6 +8,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import tritonformer as tf
 from tests.support import DEVICE, arange, assert_close, forbid_host_reads, padded_batch, randn, tensor, tiny
+from tritonformer.ops.gating import gated_activation
 from tritonformer.ops.rotary import rotary
 
 
@@ -42,9 +43,10 @@ OPS = {
     "layer_norm": lambda x: tf.layer_norm(x, x[0, 0], x[0, 1]),
     "rms_norm residual": lambda x: torch.stack(tf.rms_norm(x, x[0, 0], residual=x)),
     "feed_forward": lambda x: tf.feed_forward(x, x[0], x[1].T, x[0, :, 0], w_gate=x[1]),
+    "gating": lambda x: gated_activation(x, None, "silu"),
     "loss": lambda x: tf.linear_cross_entropy(x[0], x[1], arange(x.shape[1])),
     "token losses": lambda x: tf.linear_cross_entropy(
-        x[0], x[1], arange(x.shape[1]), bias=x[0, :, 0], reduction="none"
+        x[0], x[1], arange(x.shape[1]), bias=x[0, :, 0], reduction="none", label_smoothing=0.1, softcap=3, z_loss=0.1
     ),
 }
 every_op = pytest.mark.parametrize("op", OPS.values(), ids=OPS)
@@ -210,7 +212,7 @@ class Calls(TorchDispatchMode):
 
 
 @pytest.mark.parametrize(
-    "op", [*OPS.values(), lambda x: rotary(x[None], x[:1, :2, None, :8].expand(1, 2, 2, 8), 7)], ids=[*OPS, "rotary"]
+    "op", [*OPS.values(), lambda x: rotary(x[None], x[:1, :2], x[1:, :2], 7)], ids=[*OPS, "rotary"]
 )
 def test_every_operator_passes_opcheck(always_long, op):
     x = randn(2, 20, 16, scale=0.5)
@@ -224,7 +226,12 @@ def test_every_operator_passes_opcheck(always_long, op):
         trains = operator is whole[0]
         args = [each.detach().clone() if isinstance(each, torch.Tensor) else each for each in args]
         for argument, each in zip(operator._schema.arguments, args, strict=True):
-            if trains and isinstance(each, torch.Tensor) and each.is_floating_point() and argument.name != "cos_sin":
+            if (
+                trains
+                and isinstance(each, torch.Tensor)
+                and each.is_floating_point()
+                and argument.name not in ("cos", "sin")
+            ):
                 each.requires_grad_()
         torch.library.opcheck(operator, tuple(args))
 

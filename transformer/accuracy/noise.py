@@ -131,15 +131,26 @@ def loss_noise(
     bias: Tensor | None = None,
     ignore_index: int = -100,
     reduction: str = "mean",
+    label_smoothing: float = 0.0,
+    softcap: float | None = None,
+    logit_scale: float = 1.0,
+    z_loss: float = 0.0,
 ) -> dict[str, Tensor]:
-    """The logits are rounded, as torch's own are."""
+    """The products are rounded, as torch's own are. Each moves its logit, and the slope of a soft-cap."""
     rows, classes, counted = hidden.double().flatten(0, -2), weight.double(), target.flatten() != ignore_index
-    logits = F.linear(rows, classes, None if bias is None else bias.double())
-    shares, is_target = logits.softmax(1), F.one_hot(target.flatten().long() * counted, len(classes))
+    scaled = F.linear(rows, classes, None if bias is None else bias.double()) * logit_scale
+    logits = scaled if softcap is None else softcap * torch.tanh(scaled / softcap)
+    slopes = 1 if softcap is None else 1 - (logits / softcap) ** 2
+    moves, shares, mass = scaled * slopes, logits.softmax(1), 1 + 2 * z_loss * logits.logsumexp(1, keepdim=True)
+    is_target = F.one_hot(target.flatten().long() * counted, len(classes))
+    gradient = shares * mass - (1 - label_smoothing) * is_target - label_smoothing / len(classes)
     factors = counted / (counted.sum().clamp(min=1) if reduction == "mean" else 1)
-    losses = (((shares - is_target) * logits * factors[:, None]) ** 2).sum(1)
-    others = ((shares * logits) ** 2).sum(1, keepdim=True) - (shares * logits) ** 2
-    d_logits = shares**2 * (((1 - shares) * logits) ** 2 + others) * (factors * upstream[0].flatten())[:, None] ** 2
+    losses = ((gradient * moves * factors[:, None]) ** 2).sum(1)
+    others = ((shares * moves) ** 2).sum(1, keepdim=True) - (shares * moves) ** 2
+    d_logits = (shares * mass * slopes) ** 2 * (((1 - shares) * moves) ** 2 + others)
+    if softcap is not None:
+        d_logits += (gradient * 2 * logits * moves / softcap**2) ** 2
+    d_logits = d_logits * (logit_scale * factors * upstream[0].flatten())[:, None] ** 2
     return _scaled(
         epsilon_of(hidden.dtype),
         output_0=losses.view(target.shape) if reduction == "none" else losses.sum(),

@@ -18,6 +18,7 @@ from ..kernels.attention.selection import HOPPER_SWITCH
 from ..ops.attention import attention, general_attention
 from ..ops.cross_entropy import linear_cross_entropy
 from ..ops.feed_forward import feed_forward
+from ..ops.gating import gated_activation
 from ..ops.kv_cache import update_cache
 from ..ops.norm import layer_norm, rms_norm
 from ..ops.rotary import rotary
@@ -199,19 +200,24 @@ class Maker:
         inputs = self.random(dtype, x=(rows, width)) | self.random(dtype, width**-0.5, **shapes)
         return Call(feed_forward, inputs, {"activation": "silu" if gated else "gelu"} | options)
 
-    def loss(self, dtype: torch.dtype, n_classes: int, tokens: int = 20, reduction: str = "mean") -> Call:
+    def loss(self, dtype: torch.dtype, n_classes: int, tokens: int = 20, **options: Any) -> Call:
         tokens, width = (8192, 768) if self.large else (tokens, 64)
         n_classes = 50257 if self.large and n_classes > 1024 else n_classes
         inputs = self.random(dtype, hidden=(tokens, width)) | self.random(dtype, width**-0.5, weight=(n_classes, width))
-        if reduction == "none":
+        if options.get("reduction") == "none":
             inputs |= self.random(dtype, bias=(n_classes,))
         target = torch.randint(n_classes, (tokens,), generator=self.generator, device=self.generator.device)
         target[::7] = -100
-        return Call(linear_cross_entropy, inputs, {"target": target.to(self.device), "reduction": reduction})
+        return Call(linear_cross_entropy, inputs, {"target": target.to(self.device)} | options)
 
-    def rotary(self) -> Call:
-        cos_sin = self.random(torch.float32, cos_sin=(1, 7, 2, 32))
-        return Call(rotary, self.random(torch.bfloat16, x=(2, 7, 15, 64)), {**cos_sin, "n_rotated": 12})
+    def rotary(self, size: int) -> Call:
+        tables = self.random(torch.float32, cos=(1, 7, 64), sin=(1, 7, 64))
+        return Call(rotary, self.random(torch.bfloat16, x=(2, 7, 15, size)), {**tables, "n_rotated": 12})
+
+    def gating(self) -> Call:
+        return Call(
+            gated_activation, self.random(torch.bfloat16, gate_up=(11, 608)), {"up": None, "activation": "silu"}
+        )
 
 
 Workload = Callable[[Maker], Call]
@@ -331,7 +337,12 @@ _PATHS: dict[str, Workload] = {
     "feed_forward wide": partial(Maker.feed_forward, dtype=torch.bfloat16, gated=True, rows=512, is_wide=True),
     "feed_forward tf32": with_tf32(FULLEST["feed_forward float_gated 32"]),
     "loss of each token": partial(Maker.loss, dtype=torch.float16, n_classes=203, reduction="none"),
-    "rotary": Maker.rotary,
+    "loss every option": partial(
+        Maker.loss, dtype=torch.bfloat16, n_classes=203, label_smoothing=0.1, softcap=2.0, logit_scale=1.5, z_loss=0.01
+    ),
+    "rotary": partial(Maker.rotary, size=64),
+    "rotary in part": partial(Maker.rotary, size=80),
+    "gated activation": Maker.gating,
 }
 
 HOPPER = {name: workload for size in (64, 128, 256) for name, workload in _hopper_workloads(size).items()} | {

@@ -8,13 +8,12 @@ from torch import Tensor, nn
 
 from .. import reference
 from ..ops.attention import general_attention
-from ..ops.feed_forward import feed_forward
 from ..ops.rotary import rotary
 from ..ops.tensors import autocast_dtype
 from ..reference import CuSeqlens
 from .cache import KVCache
 from .config import Config
-from .fusing import is_plain
+from .feed_forward import run_feed_forward
 from .norm import LayerNorm, RMSNorm
 
 
@@ -102,7 +101,7 @@ class SelfAttention(_Attention):
         n_heads, key_heads = self.config.n_heads, self.config.key_heads
         qkv = self._heads(self.qkv(x))  # [B, T, H + 2·Hkv, D]
         if context.cos_sin is not None:
-            qkv = rotary(qkv, context.cos_sin, n_heads + key_heads)
+            qkv = rotary(qkv, *context.cos_sin.unbind(2), n_heads + key_heads)
         fused = _heads_first(qkv, context.cu_seqlens is not None)
         q, k, v = fused.split((n_heads, key_heads, key_heads), dim=1)
         lengths = None
@@ -159,23 +158,8 @@ class FeedForward(nn.Module):
         self.down = nn.Linear(hidden, config.width, config.ffn_bias)
 
     def forward(self, x: Tensor, context: Context | None = None) -> Tensor:
-        up, gate, down = self.up, self.gate, self.down
         dropout = self.dropout if self.training and (context is None or context.may_drop) else 0.0
-        if is_plain(up) and is_plain(down) and (gate is None or is_plain(gate)):
-            w_gate, b_gate = (None, None) if gate is None else (gate.weight, gate.bias)
-            return feed_forward(
-                x,
-                up.weight,
-                down.weight,
-                up.bias,
-                down.bias,
-                activation=self.activation,
-                w_gate=w_gate,
-                b_gate=b_gate,
-                dropout_p=dropout,
-            )
-        activate = reference.ACTIVATIONS[self.activation]
-        return down(F.dropout(activate(up(x)) if gate is None else activate(gate(x)) * up(x), dropout))
+        return run_feed_forward(x, self.up, self.down, self.gate, self.activation, dropout)
 
 
 def make_norm(config: Config) -> nn.Module:

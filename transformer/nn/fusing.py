@@ -2,6 +2,7 @@
 
 from torch import Tensor, nn
 from torch._subclasses import FakeTensor  # what a plain weight is while it is exported
+from torch._subclasses.functional_tensor import FunctionalTensor
 from torch.nn.modules import module as every_module
 
 
@@ -20,8 +21,13 @@ def is_hooked(module: nn.Module) -> bool:
     )
 
 
+def is_ordinary(tensor: Tensor) -> bool:
+    """False for sharded, quantised and nested tensors, which torch's own ops dispatch on."""
+    return type(tensor) in (nn.Parameter, Tensor, FakeTensor, FunctionalTensor) and not tensor.is_nested
+
+
 def is_plain(module: nn.Module, kind: type[nn.Module] = nn.Linear) -> bool:
     """False under adapters, hooks, parametrisations, and sharded or quantised weights, all of which act in the call."""
     if type(module) is not kind or is_hooked(module):
         return False
-    return kind is not nn.Linear or type(module.weight) in (nn.Parameter, Tensor, FakeTensor)
+    return not hasattr(module, "weight") or is_ordinary(module.weight)

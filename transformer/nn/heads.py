@@ -16,11 +16,6 @@ IGNORED = -100
 Results = dict[str, Tensor]
 
 
-def _cross_entropy(logits: Tensor, targets: Tensor) -> Tensor:
-    logits = logits.to(torch.promote_types(logits.dtype, torch.float32))
-    return F.cross_entropy(logits.flatten(0, -2), targets.flatten().long(), ignore_index=IGNORED)
-
-
 class VocabularyHead(nn.Module):
     """Predicts tokens. Given labels, it gives their loss instead of the logits, which it never holds."""
 
@@ -45,7 +40,7 @@ class VocabularyHead(nn.Module):
         targets = layout.next_tokens(labels, IGNORED) if self.shifts_labels else layout.pack(labels, IGNORED)
         if is_plain(self.projection):
             return {"loss": linear_cross_entropy(hidden, self.projection.weight, targets, bias=self.projection.bias)}
-        return {"loss": _cross_entropy(self.projection(hidden), targets)}
+        return {"loss": reference.cross_entropy(self.projection(hidden), targets)}
 
 
 class TokenClassifier(nn.Module):
@@ -58,7 +53,7 @@ class TokenClassifier(nn.Module):
         results = {"logits": layout.unpack(logits)}
         if labels is not None:
             check_tensor("labels", labels, hidden, "integer", layout.shape)
-            results["loss"] = _cross_entropy(logits, layout.pack(labels.long(), IGNORED))
+            results["loss"] = reference.cross_entropy(logits, layout.pack(labels.long(), IGNORED))
         return results
 
 
@@ -105,7 +100,7 @@ class SequenceClassifier(nn.Module):
         elif labels.is_floating_point():
             results["loss"] = F.binary_cross_entropy_with_logits(logits.float(), labels.float())
         else:
-            results["loss"] = _cross_entropy(logits, labels)
+            results["loss"] = reference.cross_entropy(logits, labels)
         return results
 
 

@@ -19,7 +19,7 @@ def sinusoids(positions: Tensor, width: int) -> Tensor:
 
 
 def rotary_cos_sin(positions: Tensor, config: Config) -> Tensor:
-    """[..., 2, head size / 2]: the cosines and sines of each position's angles."""
+    """[..., 2, head size]: the cosines and sines of each position's angles, the same in both halves of a head."""
     frequencies = _frequencies(config.size_of_head, config.rotary_base, positions.device)
     if config.rotary_scaling is not None:
         factor, original_context, low, high = config.rotary_scaling
@@ -28,7 +28,7 @@ def rotary_cos_sin(positions: Tensor, config: Config) -> Tensor:
         else:
             cycles = original_context * frequencies / (2 * math.pi)
             frequencies = torch.lerp(frequencies / factor, frequencies, ((cycles - low) / (high - low)).clamp(0, 1))
-    angles = positions[..., None] * frequencies
+    angles = positions[..., None] * frequencies.repeat(2)
     return torch.stack((angles.cos(), angles.sin()), -2)
 
 

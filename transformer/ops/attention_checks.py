@@ -1,13 +1,12 @@
 """Checks of attention's arguments, some of which also bring them to the form that the kernels take."""
 
-import math
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from ..reference import SegmentIds, Window
-from .checks import check_probability, check_tensor
+from .checks import check_finite, check_probability, check_tensor
 
 
 def check_heads(q: Tensor, k: Tensor, v: Tensor, same_batch: bool = True) -> None:
@@ -70,8 +69,7 @@ def check_numbers(scale: float | None, softcap: float | None, dropout_p: float) 
     check_probability("dropout_p", dropout_p)
     if isinstance(scale, Tensor) or isinstance(softcap, Tensor):
         raise TypeError("scale and softcap must be numbers; to learn a scale, multiply q by it")
-    if softcap is not None and not 0 < softcap < math.inf:
-        raise ValueError(f"softcap must be positive and finite, not {softcap}")
+    check_finite("softcap", softcap, positive=True)
 
 
 def segment_ids_of(

@@ -1,5 +1,7 @@
 """Argument checks that several ops share. Each error names the argument and what it holds."""
 
+import math
+
 import torch
 from torch import Tensor
 
@@ -36,6 +38,13 @@ def check_rows(name: str, tensor: Tensor) -> None:
 def check_probability(name: str, probability: float) -> None:
     if not 0 <= probability <= 1:
         raise ValueError(f"{name} must be between 0 and 1, not {probability}")
+
+
+def check_finite(name: str, value: float | None, positive: bool = False) -> None:
+    if isinstance(value, Tensor):
+        raise TypeError(f"{name} must be a number, not a tensor")
+    if value is not None and not (0 if positive else -math.inf) < value < math.inf:
+        raise ValueError(f"{name} must be {'positive and ' if positive else ''}finite, not {value}")
 
 
 def check_values(holds: Tensor, message: str) -> None:

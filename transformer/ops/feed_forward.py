@@ -10,7 +10,7 @@ from .backends import runs_kernels
 from .checks import check_probability, check_rows, check_tensor
 from .launching import Launcher, filled_by
 from .op import Gradients, Op, Tensors, Wanted
-from .tensors import autocast, contiguous, dropout_seed, empty_if
+from .tensors import as_rows, autocast, contiguous, dropout_seed, empty_if
 
 
 class FeedForwardCall(NamedTuple):
@@ -132,7 +132,7 @@ def feed_forward(
     if activation not in reference.ACTIVATIONS:
         raise ValueError(f"activation must be one of {', '.join(reference.ACTIVATIONS)}, not {activation!r}")
 
-    on_kernels, rows = runs_kernels(x), x.flatten(0, -2) if leading else x[None]
+    on_kernels, rows = runs_kernels(x), as_rows(x)
     seed = dropout_seed(dropout_p, x) if on_kernels else None
     call = FeedForwardCall(
         rows, w_up, w_down, contiguous(b_up), b_down, w_gate, contiguous(b_gate), seed, float(dropout_p), activation

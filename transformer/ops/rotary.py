@@ -1,4 +1,4 @@
-"""The rotary op, which the stacks apply to their packed QKV."""
+"""The rotary op, for the stacks' fused QKV and for the queries and keys of a swapped model."""
 
 from typing import NamedTuple
 
@@ -12,21 +12,22 @@ from .op import Gradients, Op, Tensors, Wanted
 
 class RotaryCall(NamedTuple):
     x: Tensor
-    cos_sin: Tensor
+    cos: Tensor
+    sin: Tensor
     n_rotated: int
 
 
 def _launcher() -> Launcher:
     from ..kernels.rotary import rotate
 
-    def launch(results: Tensors, call: RotaryCall, inverse: bool) -> None:
-        rotate(results[0], call.x, call.cos_sin, call.n_rotated, inverse)
+    def launch(results: Tensors, call: RotaryCall, transposed: bool) -> None:
+        rotate(results[0], call.x, call.cos, call.sin, call.n_rotated, transposed)
 
     return launch
 
 
 @filled_by(_launcher)
-def rotate(call: RotaryCall, inverse: bool) -> tuple[Tensor]:
+def rotate(call: RotaryCall, transposed: bool) -> tuple[Tensor]:
     return (call.x.new_empty(call.x.shape),)
 
 
@@ -38,7 +39,7 @@ class _Rotary(Op[RotaryCall]):
 
     def to_save(self, call: RotaryCall, outputs: Tensors) -> RotaryCall:
         """A rotation's gradient does not depend on what it turned."""
-        return call._replace(x=call.cos_sin)
+        return call._replace(x=call.cos)
 
     def backward(self, call: RotaryCall, kept: Tensors, d_outputs: Tensors, wanted: Wanted) -> Gradients:
         return {"x": rotate(call._replace(x=d_outputs[0]), True)[0]}
@@ -47,17 +48,17 @@ class _Rotary(Op[RotaryCall]):
         return (reference.rotary(*call),)
 
     def twin_backward(self, call: RotaryCall, d_outputs: Tensors, wanted: Wanted) -> Gradients:
-        backwards = call.cos_sin * call.cos_sin.new_tensor([[1], [-1]])
-        return {"x": reference.rotary(d_outputs[0], backwards, call.n_rotated)}
+        transposed = -call.sin.roll(call.sin.shape[2] // 2, 2)
+        return {"x": reference.rotary(d_outputs[0], call.cos, transposed, call.n_rotated)}
 
 
 _rotary = _Rotary()
 
 
-def rotary(x: Tensor, cos_sin: Tensor, n_rotated: int) -> Tensor:
-    """Rotate the first `n_rotated` heads of x [B, T, H, D], and copy the rest.
+def rotary(x: Tensor, cos: Tensor, sin: Tensor, n_rotated: int) -> Tensor:
+    """Rotate the first R elements of the first `n_rotated` heads of x [B, T, H, D], and copy the rest.
 
-    `cos_sin` is float32 [B or 1, T, 2, D / 2]: each token's cosines, then its sines.
+    `cos` and `sin` are [B or 1, T, R], as transformers makes them. They get no gradient.
     """
-    call = RotaryCall(x, cos_sin, n_rotated)
+    call = RotaryCall(x, cos, sin, n_rotated)
     return (_rotary(call) if runs_kernels(x) else _rotary.twin(call))[0]

@@ -40,5 +40,9 @@ def empty_if(wanted: bool, like: Tensor | None, dtype: torch.dtype | None = None
     return like.new_empty(like.shape, dtype=dtype) if wanted and like is not None else None
 
 
+def as_rows(tensor: Tensor) -> Tensor:
+    return tensor.flatten(0, -2) if tensor.dim() > 1 else tensor[None]
+
+
 def contiguous(tensor: Tensor | None) -> Tensor | None:
     return None if tensor is None else tensor.contiguous()

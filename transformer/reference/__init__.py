@@ -5,7 +5,16 @@ The kernels' path borrows no logic from here, since a fault in it would then pas
 """
 
 from .attend import SegmentIds, Window, attention, attention_scores, attention_weights, general_attention
-from .layers import ACTIVATIONS, feed_forward, layer_norm, linear_cross_entropy, rms_norm, rotary
+from .layers import (
+    ACTIVATIONS,
+    cross_entropy,
+    feed_forward,
+    gated_activation,
+    layer_norm,
+    linear_cross_entropy,
+    rms_norm,
+    rotary,
+)
 from .sequences import CuSeqlens, update_cache
 
 __all__ = [
@@ -16,7 +25,9 @@ __all__ = [
     "attention",
     "attention_scores",
     "attention_weights",
+    "cross_entropy",
     "feed_forward",
+    "gated_activation",
     "general_attention",
     "layer_norm",
     "linear_cross_entropy",

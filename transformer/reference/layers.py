@@ -64,6 +64,11 @@ def rms_norm(
     return _norm(x, weight, None, eps, residual, out_dtype, centred=False)
 
 
+def gated_activation(gate_up: Tensor, up: Tensor | None, activation: str) -> Tensor:
+    gate, up = gate_up.chunk(2, dim=-1) if up is None else (gate_up, up)
+    return ACTIVATIONS[activation](gate) * up
+
+
 def feed_forward(
     x: Tensor,
     w_up: Tensor,
@@ -81,6 +86,33 @@ def feed_forward(
     return F.linear(F.dropout(hidden, dropout_p), w_down, b_down)
 
 
+def cross_entropy(
+    logits: Tensor,
+    target: Tensor,
+    ignore_index: int = -100,
+    reduction: str = "mean",
+    label_smoothing: float = 0.0,
+    softcap: float | None = None,
+    logit_scale: float = 1.0,
+    z_loss: float = 0.0,
+) -> Tensor:
+    logits, classes = widened(logits).reshape(target.numel(), logits.shape[-1]), target.reshape(-1).long()
+    if logit_scale != 1:
+        logits = logits * logit_scale
+    if softcap is not None:
+        logits = softcap * torch.tanh(logits / softcap)
+    losses = F.cross_entropy(
+        logits, classes, ignore_index=ignore_index, reduction="none", label_smoothing=label_smoothing
+    )
+    counted = classes != ignore_index
+    if z_loss:
+        losses = losses + z_loss * logits.logsumexp(1).square()
+    losses = torch.where(counted, losses, 0)
+    if reduction == "none":
+        return losses.view(target.shape)
+    return losses.sum() / counted.sum() if reduction == "mean" else losses.sum()
+
+
 def linear_cross_entropy(
     hidden: Tensor,
     weight: Tensor,
@@ -89,14 +121,18 @@ def linear_cross_entropy(
     bias: Tensor | None = None,
     ignore_index: int = -100,
     reduction: str = "mean",
+    label_smoothing: float = 0.0,
+    softcap: float | None = None,
+    logit_scale: float = 1.0,
+    z_loss: float = 0.0,
 ) -> Tensor:
-    logits = widened(F.linear(hidden, weight, bias)).reshape(target.numel(), len(weight))
-    loss = F.cross_entropy(logits, target.reshape(-1).long(), ignore_index=ignore_index, reduction=reduction)
-    return loss.view(target.shape) if reduction == "none" else loss
+    logits = F.linear(hidden, weight, bias)
+    return cross_entropy(logits, target, ignore_index, reduction, label_smoothing, softcap, logit_scale, z_loss)
 
 
-def rotary(x: Tensor, cos_sin: Tensor, n_rotated: int) -> Tensor:
-    low, high = widened(x[:, :, :n_rotated]).chunk(2, dim=-1)
-    cos, sin = cos_sin[:, :, None].unbind(-2)
-    rotated = torch.cat((low * cos - high * sin, high * cos + low * sin), dim=-1)
-    return torch.cat((rotated.to(x.dtype), x[:, :, n_rotated:]), dim=2)
+def rotary(x: Tensor, cos: Tensor, sin: Tensor, n_rotated: int) -> Tensor:
+    heads, size = x[:, :, :n_rotated], cos.shape[2]
+    pairs = widened(heads[..., :size])
+    low, high = pairs.chunk(2, dim=3)
+    pairs = pairs * cos[:, :, None] + torch.cat((-high, low), dim=3) * sin[:, :, None]
+    return torch.cat((torch.cat((pairs.to(x.dtype), heads[..., size:]), dim=3), x[:, :, n_rotated:]), dim=2)
