@@ -17,11 +17,13 @@ import torch
 import triton
 import typer
 from torch import Tensor
+from torch._subclasses import FakeTensor, FakeTensorMode
 from triton.runtime.jit import KernelInterface
 
 import tritonformer as tf
 from tritonformer.nn.generation import Generation, Sampling
 
+from .cases import fine_tuning
 from .markdown import publish, table
 from .offline import efficiency, python_time
 from .offline.compilers import Compilers, compile_workload
@@ -163,6 +165,38 @@ def _op_rows() -> Iterator[list[str]]:
             yield [label, backend, f"{flops / 1e6:,.0f}", f"{moved / 1e6:.1f}", str(launches), f"{peak / 1e6:.1f}"]
 
 
+def _fine_tuning_peak(change: Callable[[Any], Any], lora: bool) -> int:
+    """On tensors that have shapes but no data, with the weights."""
+    with FakeTensorMode(), patch.object(FakeTensor, "data_ptr", lambda tensor: id(tensor) * 16):
+        model = change(fine_tuning.qwen3(fine_tuning.QWEN3, lora, "cpu"))
+        batch = fine_tuning.packed_batch(fine_tuning.DOCUMENTS, 2, "cpu")
+        weights = sum(parameter.nbytes for parameter in model.parameters())
+        return weights + peak_bytes(lambda: model(**batch).loss.backward())
+
+
+def _fine_tuning_launches(change: Callable[[Any], Any], lora: bool) -> int:
+    """What one more layer adds."""
+    batch, counts = fine_tuning.packed_batch((30, 50), 2, "cpu"), []
+    for n_layers in (1, 2):
+        model = change(fine_tuning.qwen3(fine_tuning.TOY | {"num_hidden_layers": n_layers}, lora, "cpu"))
+        counts.append(measure(lambda: model(**batch).loss.backward()).launches)  # noqa: B023
+    return counts[1] - counts[0]
+
+
+def _fine_tuning_table() -> str:
+    ways: dict[str, Callable[[Any], Any]] = {
+        "transformers with SDPA": lambda model: model,
+        "`swap`": tf.swap,
+        "`swap` with `fuse_loss`": partial(tf.swap, fuse_loss=True),
+    }
+    rows = [
+        [name, *(f"{_fine_tuning_peak(change, lora) / 2**30:.1f}" for lora in (False, True))]
+        + [str(_fine_tuning_launches(change, lora)) for lora in (False, True)]
+        for name, change in ways.items()
+    ]
+    return table(["Qwen3 1.7B, 16k packed tokens", "Peak GiB", "With LoRA", "Launches a layer", "With LoRA"], rows)
+
+
 def _work_tables() -> str:
     sparse = [
         [name, str(length), f"{attention_flops(length, **options(length)) / dense_flops(length):.3f}", f"{bound:.2f}"]
@@ -240,19 +274,20 @@ def _python_time_table() -> str:
 
 def main(
     write: Annotated[bool, typer.Option(help="Also put the tables in docs/performance.md.")] = False,
-    modelled: Annotated[bool, typer.Option(help="Also the modelled efficiency and the Python time.")] = True,
+    modelled: Annotated[bool, typer.Option(help="Also the slow tables: fine-tuning, the model, Python time.")] = True,
     target: Annotated[list[str] | None, typer.Option(help="A target to compile for; may be repeated.")] = None,
 ) -> None:
     versions = f"Counted with torch {torch.__version__.partition('+')[0]} and Triton {triton.__version__}."
-    legend = "Registers / spilled bytes / KB of shared memory:"
-    kernels = _kernel_table(target or ["sm_90", "sm_80", "sm_86", "sm_100", "sm_120", "gfx942"])
-    publish("counts", "\n\n".join((versions, _work_tables(), legend, kernels)), write)
+    publish("counts", "\n\n".join((versions, _work_tables())), write)
     if modelled:
+        publish("fine-tuning", _fine_tuning_table(), write)
         publish(
             "modelled",
             "\n\n".join((versions.replace("Counted", "Made"), _modelled_table(), _python_time_table())),
             write,
         )
+    kernels = _kernel_table(target or ["sm_90", "sm_80", "sm_86", "sm_100", "sm_120", "gfx942"])
+    print(f"Registers / spilled bytes / KB of shared memory:\n\n{kernels}")
 
 
 if __name__ == "__main__":

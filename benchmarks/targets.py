@@ -1,6 +1,7 @@
 """The speed targets, and the figure by which each is judged."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import NamedTuple
 
 from .records import OURS, Record
@@ -31,8 +32,8 @@ def _over_naive_at_4k(peers: Peers) -> float | None:
     return speedup(peers, "naive") if peers[OURS]["length"] == 4096 else None
 
 
-def _memory(peers: Peers) -> float | None:
-    theirs = peers.get("transformers compiled", {}).get("peak_bytes")
+def _memory(peer: str, peers: Peers) -> float | None:
+    theirs = peers.get(peer, {}).get("peak_bytes")
     return peers[OURS]["peak_bytes"] / theirs if theirs else None
 
 
@@ -71,11 +72,21 @@ TARGETS = (
     Target("ragged", "", "over the best peer", speedup, "", "1.05×"),
     Target("generation", "Generation, batch 1", "over transformers eager", over("transformers eager"), "4×", ""),
     Target("generation", "", "over transformers compiled", over("transformers compiled"), "", "2×"),
+    Target(
+        "bandwidth", "Generation at Llama 8B's shape", "share of copy bandwidth", _bandwidth, "70%", "85%", "{:.0%}"
+    ),
+    Target("bandwidth", "", "over transformers compiled", over("transformers compiled"), "", ""),
+    Target("swap", "Swapped Qwen3 1.7B, 16k packed", "over transformers SDPA", over("transformers SDPA"), "1.3×", "2×"),
+    Target("swap", "", "share of its peak memory", partial(_memory, "transformers SDPA"), "50%", "", "{:.0%}"),
+    Target("swap", "", "over transformers compiled", over("transformers compiled"), "", ""),
+    Target("swap", "", "over Liger with SDPA", over("Liger"), "", "1.3×"),
     Target("padding", "BERT, 60% padding", "over transformers eager", over("transformers eager"), "1.5×", "2.5×"),
     Target("padding", "", "over transformers compiled", over("transformers compiled"), "", "2×"),
     Target(
         "training", "GPT-2 124M training step", "over compiled PyTorch", over("transformers compiled"), "1.0×", "1.3×"
     ),
-    Target("training", "", "share of its peak memory", _memory, "75%", "50%", "{:.0%}"),
+    Target(
+        "training", "", "share of its peak memory", partial(_memory, "transformers compiled"), "75%", "50%", "{:.0%}"
+    ),
     Target("host", "A small call", "host time over torch's op", _extra_host_time, "30 µs", "10 µs", "{:.0f} µs"),
 )

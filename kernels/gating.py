@@ -26,12 +26,12 @@ def gated_activation(
     ups = load_tile(Matrix(up, up_strides, None, None, n_rows, n_cols), row, col, ROWS, COLS).to(tl.float32)
     value, slope = ACTIVATION(gates)
     if d_out is None:
-        tiles = (value * ups,)
+        store_tile(Matrix(results[0], (result_stride, 1), None, None, n_rows, n_cols), row, col, value * ups)
     else:
         d_outs = load_tile(Matrix(d_out, d_out_strides, None, None, n_rows, n_cols), row, col, ROWS, COLS)
-        tiles = (d_outs.to(tl.float32) * ups * slope, d_outs.to(tl.float32) * value)
-    for INDEX in tl.static_range(len(results)):
-        store_tile(Matrix(results[INDEX], (result_stride, 1), None, None, n_rows, n_cols), row, col, tiles[INDEX])
+        d_gates, d_ups = d_outs.to(tl.float32) * ups * slope, d_outs.to(tl.float32) * value
+        store_tile(Matrix(results[0], (result_stride, 1), None, None, n_rows, n_cols), row, col, d_gates)
+        store_tile(Matrix(results[1], (result_stride, 1), None, None, n_rows, n_cols), row, col, d_ups)
 
 
 def launch_gating(

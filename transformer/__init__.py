@@ -7,6 +7,7 @@ from . import flash_attn, huggingface, reference
 from .checkpoints.loading import load
 from .checkpoints.tokenizer import load_tokenizer
 from .dropin.multihead import MultiheadAttention
+from .dropin.patching import patch_sdpa
 from .dropin.sdpa import scaled_dot_product_attention
 from .dropin.swap import swap
 from .nn.config import Config, RotaryScaling
@@ -39,6 +40,7 @@ __all__ = [
     "linear_cross_entropy",
     "load",
     "load_tokenizer",
+    "patch_sdpa",
     "prepare_mask",
     "reference",
     "rms_norm",

@@ -1,5 +1,5 @@
 """`register()` makes attn_implementation="tritonformer" available in Hugging Face transformers."""
 
-from .dropin.huggingface import register
+from .dropin.huggingface.backend import register
 
 __all__ = ["register"]

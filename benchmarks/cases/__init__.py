@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable, Iterator
 
-from . import attention, layers, models, ragged
+from . import attention, fine_tuning, layers, models, ragged
 from .case import OURS, Case, Problem
 
 _TOPICS = {
@@ -14,6 +14,7 @@ _TOPICS = {
     "norm": layers.norm_cases,
     "products": layers.product_cases,
     "generation": models.generation_cases,
+    "swap": fine_tuning.fine_tuning_cases,
     "training": models.training_cases,
     "encoder": models.encoder_cases,
 }

@@ -25,9 +25,11 @@ _SMOLLM2 = {
     "num_key_value_heads": 3,
     "tie_word_embeddings": True,
 }
+_LLAMA_8B = {"vocab_size": 128256, "intermediate_size": 14336, "num_key_value_heads": 8}
 _ARCHITECTURES: dict[str, tuple[str, dict[str, Any]]] = {
     "GPT-2": ("GPT2LMHeadModel", _NO_DROPOUT),
     "SmolLM2": ("LlamaForCausalLM", _SMOLLM2),
+    "Llama 8B": ("LlamaForCausalLM", _LLAMA_8B),
     "BERT": ("BertModel", {}),
 }
 _TOY = {
@@ -44,13 +46,13 @@ def _twins(name: str, toy: bool, dtype: torch.dtype) -> tuple[Any, Any]:
     """Our model and transformers', with SDPA, on the same weights."""
     architecture, fields = _ARCHITECTURES[name]
     kind = getattr(transformers, architecture)
-    theirs = kind._from_config(
-        kind.config_class(**fields | (_TOY | ({} if name == "GPT-2" else {"intermediate_size": 64}) if toy else {})),
-        attn_implementation="sdpa",
-    )
+    if toy:
+        fields = fields | _TOY | ({} if name == "GPT-2" else {"intermediate_size": 64})
+    with torch.device(DEVICE):
+        theirs = kind._from_config(kind.config_class(**fields), attn_implementation="sdpa", dtype=dtype)
     with tempfile.TemporaryDirectory() as folder:
         theirs.save_pretrained(folder)
-        return tf.load(folder, device=DEVICE, dtype=dtype), theirs.to(DEVICE, dtype).eval()
+        return tf.load(folder, device=DEVICE, dtype=dtype), theirs.eval()
 
 
 def _on_reference(run: Run) -> Run:
@@ -80,7 +82,9 @@ def _generation(name: str, batch: int, toy: bool) -> Problem:
         # On a GPU, transformers compiles the step by itself once the cache is static.
         "transformers compiled": partial(through_transformers, cache_implementation="static"),
     }
-    return Problem(peers, error, bytes_moved=n_new * sum(parameter.nbytes for parameter in ours.parameters()))
+    # A step reads one row of an embedding, and the whole of the head, which may be the same tensor.
+    products = [module for module in ours.modules() if isinstance(module, nn.Linear)]
+    return Problem(peers, error, bytes_moved=n_new * sum(module.weight.nbytes for module in products))
 
 
 def generation_cases(toy: bool) -> Iterator[Case]:
@@ -91,6 +95,8 @@ def generation_cases(toy: bool) -> Iterator[Case]:
             "generation" if batch == 1 else None,
             headline=(name, batch) == ("GPT-2", 1) and not toy,
         )
+    if not toy:
+        yield Case("generate, Llama 8B's shape, batch 1", partial(_generation, "Llama 8B", 1, toy), "bandwidth")
 
 
 def _encoder(batch: int, length: int, padded: bool, toy: bool, as_backend: bool = False) -> Problem:

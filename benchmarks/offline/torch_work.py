@@ -41,10 +41,10 @@ class TorchWork(TorchDispatchMode):
                 return op._op_dk(torch.DispatchKey.CompositeExplicitAutograd, *args, **kwargs)
         result = op(*args, **kwargs)
         name, inputs, outputs = op.overloadpacket.__name__, _tensors((args, kwargs)), _tensors(result)
-        known = {tensor.untyped_storage().data_ptr() for tensor in inputs}
+        known = {tensor.untyped_storage()._cdata for tensor in inputs}
         if name != "set_":  # the interpreter's way of viewing a kernel's arguments
             for tensor in outputs:
-                if tensor.untyped_storage().data_ptr() not in known:
+                if tensor.untyped_storage()._cdata not in known:
                     self._allocated(tensor.untyped_storage())
         is_self_copy = name == "copy_" and args[0].data_ptr() == args[1].data_ptr()  # and of handing them back
         if outputs and not (op.is_view or name in _FREE or is_self_copy):

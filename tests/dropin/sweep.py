@@ -1,4 +1,4 @@
-"""Compare one architecture on our back end with eager: unpadded, padded on each side, and for a cached step."""
+"""Compare one architecture with eager, on our back end and swapped: unpadded, padded, and for a cached step."""
 
 import inspect
 import warnings
@@ -10,12 +10,13 @@ from unittest.mock import patch
 import torch
 from torch.utils._pytree import tree_leaves
 
+import tritonformer
 from tests.dropin import tiny_models
-from tritonformer.dropin import declarations, huggingface
+from tritonformer.dropin.huggingface import backend, declarations, loss
 
 
 class Finding(NamedTuple):
-    """`outcome` is one of: on ours, own attention, refused, unbuilt; and the faults: differs, crashed, silent."""
+    """`outcome` is one of: on ours, own attention, refused, unbuilt, chaotic; and the faults: differs, crashed, silent."""
 
     outcome: str
     detail: str = ""
@@ -83,7 +84,7 @@ def _agree(ours, eager):
 
 def _compare(build, expectations):
     name = "building"
-    with patch.object(huggingface, "general_attention", wraps=huggingface.general_attention) as calls:
+    with patch.object(backend, "general_attention", wraps=backend.general_attention) as calls:
         try:
             model = build()
             for name, run, expected in expectations:
@@ -96,8 +97,47 @@ def _compare(build, expectations):
     return Finding("on ours" if calls.called else "silent", f"{len(expectations)} scenarios")
 
 
+def _nudged(model):
+    """By the last bit of each weight. If that changes its results, no comparison can tell anything."""
+    for parameter in filter(torch.is_floating_point, model.parameters()):
+        parameter.mul_(1 + 1e-7 * torch.randn_like(parameter))
+    return model
+
+
+def _loss_agrees(kind, sizes, device):
+    """Under fuse_loss, if the architecture has a language model that can be trained on tokens alone."""
+    ids = torch.randint(3, 100, (2, tiny_models.LENGTH), generator=torch.Generator().manual_seed(1))
+    try:
+        model_class = tiny_models.language_model_of(kind)
+        model = tiny_models.build(model_class, tiny_models.tiny_config(model_class, sizes), device, "eager")
+        model.training = True  # which turns the fused loss on, but no dropout in its layers
+        run = partial(_call, "forward", {"input_ids": ids, "labels": ids}, model)
+        expected = run().loss
+        assert expected.isfinite() and loss.path_of_head(model)
+    except Exception:
+        return True
+    tritonformer.swap(model, fuse_loss=True)
+    return _agree(run().loss, expected)
+
+
+def _examine(kind, sizes, device, build, expectations):
+    finding = _compare(partial(build, "tritonformer"), expectations)
+    if finding.outcome in ("on ours", "silent"):
+        # Built as by default, it may have settled on SDPA's ways. One that we do not serve would stay on SDPA.
+        swapped = _compare(
+            lambda: tritonformer.swap(build(None if finding.outcome == "on ours" else "eager")), expectations
+        )
+        if swapped.outcome != finding.outcome:
+            finding = Finding(swapped.outcome, f"swapped, {swapped.detail}")
+        elif not _loss_agrees(kind, sizes, device):
+            finding = Finding("differs", "the fused loss")
+    if finding.outcome == "differs" and _compare(lambda: _nudged(build("eager")), expectations).outcome == "differs":
+        return Finding("chaotic")
+    return finding
+
+
 @torch.no_grad()
-def examine(kind, device="cpu", implementation="tritonformer"):
+def examine(kind, device="cpu"):
     finding = Finding("unbuilt")
     for sizes in tiny_models.RECIPES:
         declarations._say_once.cache_clear()
@@ -110,8 +150,8 @@ def examine(kind, device="cpu", implementation="tritonformer"):
             except Exception:
                 continue
             if expectations:
-                finding = _compare(partial(build, implementation), expectations)
-        if finding.outcome == "silent" and any("tritonformer" in str(each.message) for each in said):
+                finding = _examine(kind, sizes, device, build, expectations)
+        if finding.outcome == "silent" and any("will not run" in str(each.message) for each in said):
             return Finding("own attention")
         if finding.outcome not in ("unbuilt", "silent"):  # two layers of a hybrid may both lack attention
             break

@@ -9,7 +9,7 @@ import tritonformer as tf
 from tests.dropin import tiny_models
 from tests.dropin.sweep import examine
 from tests.support import DEVICE
-from tritonformer.dropin import declarations
+from tritonformer.dropin.huggingface import declarations
 
 tf.huggingface.register()
 

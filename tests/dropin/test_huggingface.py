@@ -6,15 +6,13 @@ import transformers
 from torch import nn
 
 import tritonformer as tf
+from tests.dropin.families import GROUPED, SIZES, TOKENS, attention_calls
 from tests.support import DEVICE, assert_close, heads, padded_batch, randn, randomized, tensor
 from tritonformer import reference
-from tritonformer.dropin.huggingface import attention_forward
+from tritonformer.dropin.huggingface.backend import attention_forward
 
 tf.huggingface.register()
 
-SIZES = {"hidden_size": 32, "num_hidden_layers": 1, "num_attention_heads": 2, "intermediate_size": 32}
-TOKENS = {"vocab_size": 50, "pad_token_id": 0, "bos_token_id": 1, "eos_token_id": 2}
-GROUPED = SIZES | TOKENS | {"num_key_value_heads": 1, "head_dim": 16}
 WHISPER = {
     f"{side}_{name}": size
     for side in ("encoder", "decoder")
@@ -69,10 +67,6 @@ def twins(architecture, fields):
     return ours, eager
 
 
-def attention_calls(work):
-    return work.launches["attention_forward"] + work.launches["attention_decode"]
-
-
 def inputs_for(name, lengths):
     ids, mask = padded_batch(lengths, "left")
     if name == "vit":
@@ -94,6 +88,8 @@ def test_outputs_and_gradients_equal_eager(work, name, lengths):
         logits.sin().mean().backward()
         results.append((logits, {key: value.grad for key, value in model.named_parameters()}))
     assert_close(*results)
+    if name == "gemma2" and lengths[1] < lengths[0]:
+        n_calls *= 2  # under a soft-cap, the rows that see no key have a call of their own
     assert attention_calls(work) == work.launches["attention_dkdv"] == n_calls
 
 
@@ -133,7 +129,7 @@ def test_a_left_padded_loss_equals_eager():
 
 
 def test_a_model_that_declares_sdpa_gets_no_mask_when_it_needs_none(monkeypatch):
-    monkeypatch.setattr("tritonformer.dropin.huggingface.mask_or_bias", None)
+    monkeypatch.setattr("tritonformer.dropin.huggingface.backend.mask_or_bias", None)
     ids = padded_batch((6, 6))[0]
     assert_close(*(model(ids).logits for model in twins(*MODELS["llama"][:2])))
 

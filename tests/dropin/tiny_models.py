@@ -148,3 +148,9 @@ def candidate_calls(model):
 
 def model_class_of(kind):
     return getattr(transformers, architectures()[kind])
+
+
+def language_model_of(kind):
+    tables = ("CAUSAL_LM", "MASKED_LM", "SEQ_TO_SEQ_CAUSAL_LM", "IMAGE_TEXT_TO_TEXT")
+    names = (getattr(modeling_auto, f"MODEL_FOR_{table}_MAPPING_NAMES").get(kind) for table in tables)
+    return getattr(transformers, next(filter(None, names)))

@@ -101,7 +101,8 @@ class SelfAttention(_Attention):
         n_heads, key_heads = self.config.n_heads, self.config.key_heads
         qkv = self._heads(self.qkv(x))  # [B, T, H + 2·Hkv, D]
         if context.cos_sin is not None:
-            qkv = rotary(qkv, *context.cos_sin.unbind(2), n_heads + key_heads)
+            cos, sin = context.cos_sin.unbind(2)
+            qkv = rotary(qkv, cos, sin, n_heads + key_heads)
         fused = _heads_first(qkv, context.cu_seqlens is not None)
         q, k, v = fused.split((n_heads, key_heads, key_heads), dim=1)
         lengths = None

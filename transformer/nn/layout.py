@@ -16,6 +16,12 @@ def documents_of(position_ids: Tensor, inputs: Tensor | None) -> Tensor | None:
     return (positions - positions.roll(1, 1) != 1).cumsum(1)
 
 
+def offsets_of_runs(ids: Tensor) -> Tensor:
+    """Where each run of equal ids in a row starts, among the flattened tokens, and then their number."""
+    starts = F.pad(ids[:, 1:] != ids[:, :-1], (1, 0), value=True)[:, : ids.shape[1]]
+    return F.pad(starts.flatten(), (0, 1), value=True).nonzero()[:, 0]
+
+
 class Layout:
     """A batch with no padding stays [B, L]. One with padding is packed into a single row of its real tokens.
 
@@ -64,16 +70,11 @@ class Layout:
             self.segment_ids = starts.cumsum(1, dtype=torch.int32)
             self.positions = self.positions - (self.positions * starts).cummax(1).values
         self.cu_seqlens: Tensor | None = None
+        may_count = segment_ids is not None and not keep_rows and may_read(segment_ids) and not is_traced()
         if segment_ids is None and self.index is not None and self.real is None:
             self.cu_seqlens = self.row_offsets()
-        elif (
-            segment_ids is not None
-            and self.real is None
-            and not keep_rows
-            and may_read(segment_ids)
-            and not is_traced()
-        ):
-            self.cu_seqlens = F.pad(self.positions.flatten() == 0, (0, 1), value=True).nonzero()[:, 0]
+        elif self.segment_ids is not None and self.real is None and may_count:
+            self.cu_seqlens = offsets_of_runs(self.segment_ids)
         if self.real is not None:
             self.positions = self.positions * self.real
 

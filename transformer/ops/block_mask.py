@@ -23,7 +23,7 @@ from .tensors import may_read
 
 _NO_BLOCK_MASK = BlockMask()
 # It hangs on the mask's storage, so that it follows every view, and goes when the mask does.
-_MEMORY = "_tritonformer_prepared"
+_MEMORY, _LAYERS = "_tritonformer_prepared", "_tritonformer_layers"
 
 
 def _sort_launcher() -> Launcher:
@@ -116,6 +116,19 @@ def inverted(mask: Tensor) -> Tensor:
     """~mask, prepared if `mask` is."""
     memory = _memory_of(mask)
     return ~mask if memory is None else _remembered(memory, "inverted", lambda: prepare_mask(~mask))
+
+
+def prepared_for_step(mask: Tensor, layer: object) -> Tensor:
+    """A mask that is not ours, sorted once for all layers. It is sorted again when a layer comes by a second time,
+    since between steps it may have been written in ways that torch does not count."""
+    if is_traced() or not may_read(mask) or mask.is_inference():
+        return mask
+    storage = vars(mask.untyped_storage())
+    if id(layer) in storage.setdefault(_LAYERS, set()):
+        storage[_MEMORY], storage[_LAYERS] = {}, set()
+    storage[_LAYERS].add(id(layer))
+    storage.setdefault(_MEMORY, {})
+    return mask
 
 
 def prepare_mask(mask: Tensor) -> Tensor:

@@ -4,6 +4,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch._subclasses import FakeTensor
 
 from .backends import active_transform
 
@@ -31,7 +32,7 @@ def dropout_seed(probability: float, like: Tensor) -> Tensor | None:
 
 def may_read(tensor: Tensor) -> bool:
     """Whether the host may look at its values, and choose by them."""
-    if torch.compiler.is_compiling() or active_transform() or tensor.is_meta:
+    if torch.compiler.is_compiling() or active_transform() or tensor.is_meta or isinstance(tensor, FakeTensor):
         return False
     return not (tensor.is_cuda and torch.cuda.is_current_stream_capturing())
 

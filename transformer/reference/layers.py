@@ -37,7 +37,7 @@ def _norm(
         out = out * weight
     if bias is not None:
         out = out + bias
-    out = out.to(out_dtype or x.dtype)
+    out = out.to(out_dtype or x.dtype).contiguous()  # as the kernels' and torch's are
     return out if residual is None else (out, summed)
 
 
