@@ -135,7 +135,7 @@ def _step_launches(model: Any, ids: Tensor) -> int:
 BLOCK_LAUNCHES: dict[str, tuple[Callable[[str], int], int]] = {
     "forward": (partial(_per_block, lambda model, ids: measure(lambda: model(ids)).launches), 8),
     "backward": (partial(_per_block, _backward_launches), 18),
-    "decoding step": (partial(_per_block, _step_launches), 9),
+    "decoding step": (partial(_per_block, _step_launches), 6),
 }
 
 

@@ -12,7 +12,7 @@ from .tiles import Matrix, load_tile, narrow, store_tile
 
 
 @triton.jit
-def _load_rows(
+def load_rows(
     source: tl.tensor, strides: tl.tuple, row: tl.tensor, n_rows: tl.tensor, ROWS: tl.constexpr, WIDTH: tl.constexpr,
     BLOCK: tl.constexpr, col: tl.tensor = 0,
 ) -> tl.tensor:
@@ -20,15 +20,48 @@ def _load_rows(
 
 
 @triton.jit
-def _store_rows(
+def store_rows(
     target: tl.tensor, row: tl.tensor, n_rows: tl.tensor, values: tl.tensor, WIDTH: tl.constexpr, col: tl.tensor = 0
 ) -> None:
     store_tile(Matrix(target, (WIDTH, 1), None, None, n_rows, WIDTH), row, col, values)
 
 
 @triton.jit
-def _centre(x: tl.tensor, mean: tl.tensor, WIDTH: tl.constexpr, col: tl.tensor = 0) -> tl.tensor:
+def centre(x: tl.tensor, mean: tl.tensor, WIDTH: tl.constexpr, col: tl.tensor = 0) -> tl.tensor:
     return tl.where(col + tl.arange(0, x.shape[1])[None, :] < WIDTH, x - mean, 0.0)
+
+
+@triton.jit
+def load_sum(
+    x: tl.tensor, x_strides: tl.tuple, residual: tl.tensor, residual_strides: tl.tuple, summed: tl.tensor,
+    row: tl.tensor, n_rows: tl.tensor, ROWS: tl.constexpr, WIDTH: tl.constexpr, BLOCK: tl.constexpr, col: tl.tensor = 0,
+) -> tl.tensor:
+    """Rounded to the dtype of `summed`, as the backward pass will read it."""
+    values = load_rows(x, x_strides, row, n_rows, ROWS, WIDTH, BLOCK, col)
+    if residual is not None:
+        values += load_rows(residual, residual_strides, row, n_rows, ROWS, WIDTH, BLOCK, col)
+        values = narrow(values, summed.dtype.element_ty).to(tl.float32)
+    return values
+
+
+@triton.jit
+def statistics(values: tl.tensor, eps: tl.tensor, CENTRED: tl.constexpr, WIDTH: tl.constexpr) -> tl.tuple:
+    """Whole rows, less their means if CENTRED; those means; and their inverse deviations."""
+    mean = tl.zeros([values.shape[0], 1], tl.float32)
+    if CENTRED:
+        # Centring before squaring keeps the variance of rows far from zero.
+        mean = tl.sum(values, 1, keep_dims=True) / WIDTH
+        values = centre(values, mean, WIDTH)
+    return values, mean, tl.rsqrt(tl.sum(values * values, 1, keep_dims=True) / WIDTH + eps)
+
+
+@triton.jit
+def affine(values: tl.tensor, weight: tl.tensor, bias: tl.tensor, WIDTH: tl.constexpr, col: tl.tensor = 0) -> tl.tensor:
+    if weight is not None:
+        values *= load_rows(weight, (0, 1), 0, 1, 1, WIDTH, values.shape[1], col)
+    if bias is not None:
+        values += load_rows(bias, (0, 1), 0, 1, 1, WIDTH, values.shape[1], col)
+    return values
 
 
 @configs.entry_point
@@ -42,28 +75,15 @@ def norm_forward(
     """`stats` is float32 [rows, 1 + CENTRED]: the inverse deviation and, if CENTRED, the mean."""
     row = tl.program_id(0).to(tl.int64) * ROWS
     rows = row + tl.arange(0, ROWS)[:, None]
-    values = _load_rows(x, x_strides, row, n_rows, ROWS, WIDTH, BLOCK)
+    values = load_sum(x, x_strides, residual, residual_strides, summed, row, n_rows, ROWS, WIDTH, BLOCK)
     if residual is not None:
-        values += _load_rows(residual, residual_strides, row, n_rows, ROWS, WIDTH, BLOCK)
-        _store_rows(summed, row, n_rows, values, WIDTH)
-        values = narrow(values, summed.dtype.element_ty).to(tl.float32)  # as the backward pass will read it
-
-    if CENTRED:
-        # Centring before squaring keeps the variance of rows far from zero.
-        mean = tl.sum(values, 1, keep_dims=True) / WIDTH
-        values = _centre(values, mean, WIDTH)
-        if stats is not None:
-            tl.store(stats + rows * 2 + 1, mean, rows < n_rows)
-    inverse = tl.rsqrt(tl.sum(values * values, 1, keep_dims=True) / WIDTH + eps)
+        store_rows(summed, row, n_rows, values, WIDTH)
+    values, mean, inverse = statistics(values, eps, CENTRED, WIDTH)
     if stats is not None:
         tl.store(stats + rows * (1 + CENTRED), inverse, rows < n_rows)
-
-    values *= inverse
-    if weight is not None:
-        values *= _load_rows(weight, (0, 1), 0, 1, 1, WIDTH, BLOCK)
-    if bias is not None:
-        values += _load_rows(bias, (0, 1), 0, 1, 1, WIDTH, BLOCK)
-    _store_rows(out, row, n_rows, values, WIDTH)
+        if CENTRED:
+            tl.store(stats + rows * 2 + 1, mean, rows < n_rows)
+    store_rows(out, row, n_rows, affine(values * inverse, weight, bias, WIDTH), WIDTH)
 
 
 @triton.jit
@@ -71,7 +91,7 @@ def _gain(weight: tl.tensor, col: tl.tensor, WIDTH: tl.constexpr, BLOCK: tl.cons
     if weight is None:
         return 1.0
     else:
-        return _load_rows(weight, (0, 1), 0, 1, 1, WIDTH, BLOCK, col)
+        return load_rows(weight, (0, 1), 0, 1, 1, WIDTH, BLOCK, col)
 
 
 @triton.jit
@@ -81,10 +101,10 @@ def _normed(
 ) -> tl.tuple:
     """A tile as the forward pass normalised it, and its rows' inverse deviations."""
     rows = row + tl.arange(0, ROWS)[:, None]
-    values = _load_rows(x, x_strides, row, n_rows, ROWS, WIDTH, BLOCK, col)
+    values = load_rows(x, x_strides, row, n_rows, ROWS, WIDTH, BLOCK, col)
     inverse = tl.load(stats + rows * (1 + CENTRED), rows < n_rows, other=0.0)
     if CENTRED:
-        values = _centre(values, tl.load(stats + rows * 2 + 1, rows < n_rows, other=0.0), WIDTH, col)
+        values = centre(values, tl.load(stats + rows * 2 + 1, rows < n_rows, other=0.0), WIDTH, col)
     return values * inverse, inverse
 
 
@@ -114,12 +134,12 @@ def norm_backward(
             for step in range(1, N_PARTS):
                 other = (part + step) % N_PARTS * BLOCK
                 others, _ = _normed(x, x_strides, stats, row, n_rows, other, CENTRED, ROWS, WIDTH, BLOCK)
-                d_others = _load_rows(d_out, d_out_strides, row, n_rows, ROWS, WIDTH, BLOCK, other)
+                d_others = load_rows(d_out, d_out_strides, row, n_rows, ROWS, WIDTH, BLOCK, other)
                 d_others *= _gain(weight, other, WIDTH, BLOCK)
                 along += tl.sum(d_others * others, 1, keep_dims=True)
                 total += tl.sum(d_others, 1, keep_dims=True)
         normed, inverse = _normed(x, x_strides, stats, row, n_rows, col, CENTRED, ROWS, WIDTH, BLOCK)
-        d_rows = _load_rows(d_out, d_out_strides, row, n_rows, ROWS, WIDTH, BLOCK, col)
+        d_rows = load_rows(d_out, d_out_strides, row, n_rows, ROWS, WIDTH, BLOCK, col)
         d_weight += d_rows * normed
         d_bias += d_rows
 
@@ -130,18 +150,18 @@ def norm_backward(
                 d_values -= (total + tl.sum(d_normed, 1, keep_dims=True)) / WIDTH
             d_values *= inverse
             if d_summed is not None:
-                d_values += _load_rows(d_summed, d_summed_strides, row, n_rows, ROWS, WIDTH, BLOCK, col)
-            _store_rows(dx, row, n_rows, d_values, WIDTH, col)
+                d_values += load_rows(d_summed, d_summed_strides, row, n_rows, ROWS, WIDTH, BLOCK, col)
+            store_rows(dx, row, n_rows, d_values, WIDTH, col)
             if d_residual is not None:
-                _store_rows(d_residual, row, n_rows, d_values, WIDTH, col)
+                store_rows(d_residual, row, n_rows, d_values, WIDTH, col)
 
     if d_weights is not None:
-        _store_rows(d_weights, program, n_programs, tl.sum(d_weight, 0, keep_dims=True), WIDTH, col)
+        store_rows(d_weights, program, n_programs, tl.sum(d_weight, 0, keep_dims=True), WIDTH, col)
     if d_biases is not None:
-        _store_rows(d_biases, program, n_programs, tl.sum(d_bias, 0, keep_dims=True), WIDTH, col)
+        store_rows(d_biases, program, n_programs, tl.sum(d_bias, 0, keep_dims=True), WIDTH, col)
 
 
-def _rows_of(tensor: torch.Tensor | None) -> tuple[Any, Any]:
+def rows_of(tensor: torch.Tensor | None) -> tuple[Any, Any]:
     """A tensor as rows, and their strides."""
     if tensor is None:
         return None, None
@@ -168,7 +188,7 @@ def forward(
     n_rows = x.numel() // width
     _, rows, block, options = _tiling("norm_forward", x)
     norm_forward[(configs.ceil_div(n_rows, rows),)](
-        out, summed, stats, *_rows_of(x), *_rows_of(residual), weight, bias, n_rows, eps, centred, rows, width, block,
+        out, summed, stats, *rows_of(x), *rows_of(residual), weight, bias, n_rows, eps, centred, rows, width, block,
         **options,
     )
 
@@ -187,7 +207,7 @@ def backward(
     partials = [None if total is None else stats.new_empty((n_programs, width)) for total in (d_weight, d_bias)]
     if x.numel() > 0:
         norm_backward[(n_programs * n_parts,)](
-            dx, d_residual, *partials, *_rows_of(d_out), *_rows_of(d_summed), *_rows_of(x), weight, stats, n_rows,
+            dx, d_residual, *partials, *rows_of(d_out), *rows_of(d_summed), *rows_of(x), weight, stats, n_rows,
             centred, rows, width, block, tiles.stages, **options,
         )
     sum_partials(partials, (d_weight, d_bias))

@@ -15,10 +15,10 @@ ELEMENTS_PER_PROGRAM = 1024
 
 @triton.jit
 def _load_rotated(
-    x: Matrix, heads: tl.tensor, cols: tl.tensor, cos: Table, sin: Table, position: tl.tensor, n_positions: tl.tensor,
-    HALF: tl.constexpr, INTERLEAVED: tl.constexpr,
+    x: Matrix, heads: tl.tensor, cols: tl.tensor, gain: tl.tensor, eps: tl.tensor, cos: Table, sin: Table,
+    position: tl.tensor, n_positions: tl.tensor, HALF: tl.constexpr, INTERLEAVED: tl.constexpr,
 ) -> tl.tensor:
-    """One token's heads, with the first 2·HALF elements of each rotated in pairs."""
+    """One token's heads, normalised if there is a `gain`, with the first 2·HALF elements of each rotated in pairs."""
     inside = (heads < x.n_rows) & (cols < x.n_cols)
     values = tl.load(addresses(x, heads, cols), inside, other=0.0).to(tl.float32)
     if cos is not None:
@@ -28,6 +28,10 @@ def _load_rotated(
             pair, is_first, partners = cols % HALF, cols < HALF, (cols + HALF) % (2 * HALF)
         rotates = (cols < 2 * HALF) & (position + cols * 0 < n_positions)
         others = tl.load(addresses(x, heads, partners), inside & rotates, other=0.0).to(tl.float32)
+        if gain is not None:
+            inverse = tl.rsqrt(tl.sum(values * values, 1, keep_dims=True) / x.n_cols + eps)
+            values *= inverse * tl.load(gain + cols, cols < x.n_cols, other=0.0).to(tl.float32)
+            others *= inverse * tl.load(gain + partners, rotates, other=0.0).to(tl.float32)
         cosines, sines = look_up(cos, position, pair, rotates), look_up(sin, position, pair, rotates)
         rotated = values * cosines.to(tl.float32) + tl.where(is_first, -others, others) * sines.to(tl.float32)
         values = tl.where(rotates, rotated, values)
@@ -50,8 +54,9 @@ def attention_cache_update(
     rotated_q: tl.tensor, rotated_strides: tl.tuple, new_lengths: tl.tensor,
     k_cache: tl.tensor, k_cache_strides: tl.tuple, v_cache: tl.tensor, v_cache_strides: tl.tuple,
     q: tl.tensor, q_strides: tl.tuple, k: tl.tensor, k_strides: tl.tuple, v: tl.tensor, v_strides: tl.tuple,
-    cos: Table, sin: Table, sequences: Sequences, n_heads: tl.tensor, n_kv_heads: tl.tensor, n_queries: tl.tensor,
-    n_slots: tl.tensor, n_new: tl.tensor, n_tokens: tl.tensor, n_positions: tl.tensor,
+    q_gain: tl.tensor, k_gain: tl.tensor, eps: tl.tensor, cos: Table, sin: Table, sequences: Sequences,
+    n_heads: tl.tensor, n_kv_heads: tl.tensor, n_queries: tl.tensor, n_slots: tl.tensor, n_new: tl.tensor,
+    n_tokens: tl.tensor, n_positions: tl.tensor,
     QUERIES_ADVANCE: tl.constexpr, INTERLEAVED: tl.constexpr, HALF: tl.constexpr, DIM: tl.constexpr,
     V_DIM: tl.constexpr, HEADS: tl.constexpr, COLS: tl.constexpr,
 ) -> None:
@@ -65,16 +70,20 @@ def attention_cache_update(
 
     if token < n_new:
         new_keys = Matrix(k, k_strides, batch, token, n_kv_heads, DIM)
-        keys = _load_rotated(new_keys, heads, cols, cos, sin, length + token, n_positions, HALF, INTERLEAVED)
+        keys = _load_rotated(
+            new_keys, heads, cols, k_gain, eps, cos, sin, length + token, n_positions, HALF, INTERLEAVED
+        )
         _append(Heads(k_cache, k_cache_strides, sequences, DIM), seq, heads, n_kv_heads, length + token, cols, keys)
         new_values = Matrix(v, v_strides, batch, token, n_kv_heads, V_DIM)
-        values = _load_rotated(new_values, heads, cols, None, None, None, None, HALF, INTERLEAVED)
+        values = _load_rotated(new_values, heads, cols, None, None, None, None, None, None, HALF, INTERLEAVED)
         _append(Heads(v_cache, v_cache_strides, sequences, V_DIM), seq, heads, n_kv_heads, length + token, cols, values)
     if cos is not None:
         if token < n_queries:
             position = length + token if QUERIES_ADVANCE else length
             queries = Matrix(q, q_strides, batch, token, n_heads, DIM)
-            rotated = _load_rotated(queries, heads, cols, cos, sin, position, n_positions, HALF, INTERLEAVED)
+            rotated = _load_rotated(
+                queries, heads, cols, q_gain, eps, cos, sin, position, n_positions, HALF, INTERLEAVED
+            )
             target = Matrix(rotated_q, rotated_strides, batch, token, n_heads, DIM)
             tl.store(addresses(target, heads, cols), rotated, (heads < n_heads) & (cols < DIM))
 
@@ -100,7 +109,8 @@ def update_cache(results: tuple[torch.Tensor, torch.Tensor], update: CacheUpdate
     heads = max(1, min(next_power_of_2(most_heads), ELEMENTS_PER_PROGRAM // cols))
     attention_cache_update[(n_batch * n_tokens, max(ceil_div(most_heads, heads), 1))](
         *_tokens_first(rotated_q), new_lengths, k_cache, k_cache.stride(), v_cache, v_cache.stride(), *_tokens_first(q),
-        *_tokens_first(k), *_tokens_first(v), *(None if x is None else Table(x, *x.stride()) for x in (cos, sin)),
-        sequences, n_heads, n_kv_heads, n_queries, n_slots, n_new, n_tokens, n_positions, update.queries_advance,
-        update.interleaved, half, size, v_size, heads, cols, **options(),
+        *_tokens_first(k), *_tokens_first(v), update.q_gain, update.k_gain, update.eps,
+        *(None if x is None else Table(x, *x.stride()) for x in (cos, sin)), sequences, n_heads, n_kv_heads, n_queries,
+        n_slots, n_new, n_tokens, n_positions, update.queries_advance, update.interleaved, half, size, v_size, heads,
+        cols, **options(),
     )

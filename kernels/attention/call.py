@@ -74,3 +74,6 @@ class CacheUpdate(NamedTuple):
     block_table: Tensor | None
     interleaved: bool  # neighbours rotate together, not elements half the rotated size apart
     queries_advance: bool  # each query has its own position, not that of the first
+    q_gain: Tensor | None = None  # [size], dense. With these, each head is first RMS-normalised; they need `cos`.
+    k_gain: Tensor | None = None
+    eps: float = 0.0

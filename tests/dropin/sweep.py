@@ -16,7 +16,7 @@ from tritonformer.dropin.huggingface import backend, declarations, loss
 
 
 class Finding(NamedTuple):
-    """`outcome` is one of: on ours, own attention, refused, unbuilt, chaotic; and the faults: differs, crashed, silent."""
+    """`outcome` is on ours, own attention, refused, unbuilt or chaotic; or a fault: differs, crashed, silent."""
 
     outcome: str
     detail: str = ""

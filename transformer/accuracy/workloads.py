@@ -9,6 +9,7 @@ from typing import Any
 from unittest.mock import patch
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from .. import reference
@@ -21,6 +22,7 @@ from ..ops.feed_forward import feed_forward
 from ..ops.gating import gated_activation
 from ..ops.kv_cache import update_cache
 from ..ops.norm import layer_norm, rms_norm
+from ..ops.normed_projection import NormedProjection, normed_projection
 from ..ops.rotary import rotary
 from .rule import Standard, Verdict, run_with_standards
 
@@ -66,6 +68,25 @@ def _updated(update: Callable[[CacheUpdate], tuple[Tensor, Tensor]], **fields: A
     call = CacheUpdate(**fields | {name: fields[name].clone() for name in ("k_cache", "v_cache")})
     rotated_q, lengths = update(call)
     return rotated_q, call.k_cache, call.v_cache, lengths.float()
+
+
+def _normed_projection(**fields: Any) -> tuple[Tensor, ...]:
+    results = normed_projection(NormedProjection(**dict.fromkeys(NormedProjection._fields) | fields))
+    return tuple(result for result in results if result is not None)
+
+
+def _normed_then_projected(
+    x: Tensor, eps: float, centred: bool, activation: str | None, **given: Any
+) -> tuple[Tensor, ...]:
+    norm: Any = partial(reference.layer_norm, bias=given.get("shift")) if centred else reference.rms_norm
+    summed = x + given["residual"] if "residual" in given else x
+    project = partial(F.linear, norm(summed, given.get("gain"), eps=eps))
+    out = project(given["w_up"], given.get("b_up"))
+    if "w_gate" in given:
+        out = out * reference.ACTIVATIONS[activation or ""](project(given["w_gate"], given.get("b_gate")))
+    elif activation is not None:
+        out = reference.ACTIVATIONS[activation](out)
+    return (out, summed) if "residual" in given else (out,)
 
 
 class Maker:
@@ -162,7 +183,7 @@ class Maker:
         return Call(general_attention, inputs, options, backward=False)
 
     def cache_update(self, paged: bool) -> Call:
-        """One way of rotating goes with pages, and the other with chosen rows."""
+        """One way of rotating goes with pages, and the other with chosen rows and QK-norm."""
         new, cache = (2, 2, 3, 64), (4, 2, 16, 64)
         inputs = self.random(torch.bfloat16, q=(2, 6, 3, 64), k=new, v=new, k_cache=cache, v_cache=cache)
         options: dict[str, Any] = self.random(torch.bfloat16, cos=(32, 24), sin=(32, 24))
@@ -171,6 +192,8 @@ class Maker:
             "interleaved": paged,
             "queries_advance": paged,
         }
+        if not paged:
+            options |= self.random(torch.bfloat16, q_gain=(64,), k_gain=(64,)) | {"eps": 1e-6}
         options["block_table"] = self._integers((3, 1), (0, 2)) if paged else None
         options["cache_rows"] = None if paged else self._integers(3, 1)
         twin = partial(_updated, lambda call: reference.update_cache(*call))
@@ -199,6 +222,15 @@ class Maker:
             rows = 16384 if self.large else rows // 2 + 9
         inputs = self.random(dtype, x=(rows, width)) | self.random(dtype, width**-0.5, **shapes)
         return Call(feed_forward, inputs, {"activation": "silu" if gated else "gelu"} | options)
+
+    def normed_projection(self, dtype: torch.dtype, rows: int, width: int, *given: str, **options: Any) -> Call:
+        shapes = {"x": (rows, width), "residual": (rows, width), "gain": (width,), "shift": (width,)}
+        shapes |= {"b_up": (80,), "b_gate": (80,), "w_up": (80, width), "w_gate": (80, width)}
+        inputs: dict[str, Tensor] = {}
+        for name in ("x", "w_up", *given):
+            inputs |= self.random(dtype, width**-0.5 if name.startswith("w_") else 1.0, **{name: shapes[name]})
+        options = {"eps": 1e-5, "centred": "shift" in given, "activation": None} | options
+        return Call(_normed_projection, inputs, options, backward=False, twin=_normed_then_projected)
 
     def loss(self, dtype: torch.dtype, n_classes: int, tokens: int = 20, **options: Any) -> Call:
         tokens, width = (8192, 768) if self.large else (tokens, 64)
@@ -336,6 +368,13 @@ _PATHS: dict[str, Workload] = {
     "feed_forward one row": partial(Maker.feed_forward, dtype=torch.float16, gated=True, rows=1, activation="relu"),
     "feed_forward wide": partial(Maker.feed_forward, dtype=torch.bfloat16, gated=True, rows=512, is_wide=True),
     "feed_forward tf32": with_tf32(FULLEST["feed_forward float_gated 32"]),
+    "step gated": lambda maker: maker.normed_projection(
+        torch.bfloat16, 1, 1040, "residual", "gain", "w_gate", "b_gate", activation="silu"
+    ),
+    "step centred": lambda maker: maker.normed_projection(
+        torch.float16, 13, 1024, "residual", "gain", "shift", "b_up", activation="gelu_tanh"
+    ),
+    "step float": lambda maker: maker.normed_projection(torch.float32, 3, 272),
     "loss of each token": partial(Maker.loss, dtype=torch.float16, n_classes=203, reduction="none"),
     "loss every option": partial(
         Maker.loss, dtype=torch.bfloat16, n_classes=203, label_smoothing=0.1, softcap=2.0, logit_scale=1.5, z_loss=0.01

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..nn.config import Config, RotaryScaling
+from ..nn.config import Config
 from ..nn.model import Model
 from ..nn.saving import VERSION, check_fit
 from ..nn.stacks import Decoder, Encoder, EncoderDecoder
@@ -34,16 +34,12 @@ def read(folder: Path, description: dict[str, Any]) -> tuple[Model, dict[str, Te
         raise CheckpointError(
             f"the format version is {version}, but this release reads {VERSION}: upgrade tritonformer"
         )
-    fields = dict(description["config"])
-    fields["eos_token_ids"] = tuple(fields.get("eos_token_ids", ()))
-    if fields.get("rotary_scaling") is not None:
-        fields["rotary_scaling"] = RotaryScaling(*fields["rotary_scaling"])
     try:
         weights = read_tensors(folder, description["weights"])
     except (FileNotFoundError, RuntimeError):  # the second is torch's, which opens the file again to map it
         if (newer := read_json(folder / "config.json")) == description:
             raise
         return read(folder, newer)  # a save has switched to other weights meanwhile
-    model = skeleton(STACKS[description["stack"]], Config(**fields), len(weights))
+    model = skeleton(STACKS[description["stack"]], Config(**description["config"]), len(weights))
     check_fit(model, weights)
     return model, weights

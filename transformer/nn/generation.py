@@ -25,6 +25,7 @@ class Sampling:
     temperature: float = 0.0
     top_k: int | None = None
     top_p: float | None = None
+    repetition_penalty: float | None = None  # by default the model's
 
     def __post_init__(self) -> None:
         if not 0 <= self.temperature < math.inf:
@@ -33,6 +34,8 @@ class Sampling:
             raise ValueError(f"top_k must be an integer of at least 1, not {self.top_k}")
         if self.top_p is not None and not 0 < self.top_p <= 1:
             raise ValueError(f"top_p must be above 0 and at most 1, not {self.top_p}")
+        if self.repetition_penalty is not None and not 0 < self.repetition_penalty < math.inf:
+            raise ValueError(f"repetition_penalty must be positive and finite, not {self.repetition_penalty}")
 
     def pick(self, logits: Tensor, draws: Tensor) -> Tensor:
         """A token for each row of `logits`: where its uniform draw, [B, 1], falls in the filtered distribution."""
@@ -77,7 +80,9 @@ class Generation:
         generator: torch.Generator | None,
         eos_token_id: Any,
         cuda_graph: bool = True,
+        start: Callable[..., Any] | None = None,
     ) -> None:
+        """`start` stands in for the model's `start_decoding`."""
         if not (isinstance(n_new, int) and n_new >= 0):
             raise ValueError(f"max_new_tokens must be an integer of at least 0, not {n_new}")
         layout = model.lay_out(input_ids, None, attention_mask)
@@ -91,7 +96,7 @@ class Generation:
         # A replay would skip hooks, and a capture cannot hold one that reads from the device.
         self.cuda_graph = cuda_graph and _can_replay(model) and not any(map(is_hooked, model.modules()))
         with self.modes.entered():
-            logits, self.next_logits = model.start_decoding(input_ids, layout, lengths, longest, n_new)
+            logits, self.next_logits = (start or model.start_decoding)(input_ids, layout, lengths, longest, n_new)
         pad_token = model.config.pad_token_id
         self.pad_token = (
             pad_token if pad_token is not None and 0 <= pad_token < logits.shape[1] else [*end_tokens, 0][0]
@@ -102,6 +107,12 @@ class Generation:
         self.tokens = lengths.new_zeros(len(lengths), n_new)
         self.column = lengths.new_zeros(1)
         self.zeros = logits.new_zeros(len(lengths))  # until a row's best logit is not finite, and NaN from then on
+        self.penalty = sampling.repetition_penalty or model.config.repetition_penalty
+        self.seen: Tensor | None = None
+        if self.penalty != 1:
+            given, are_real = model.given_tokens(input_ids, real)
+            seen = real.new_zeros(len(lengths), logits.shape[1] + 1)  # the last column takes the padding
+            self.seen = seen.scatter_(1, given.long().masked_fill(~are_real, logits.shape[1]), True)[:, :-1]
         # Drawn ahead, so that a step holds no random state, and the generator may be on any device.
         self.draws: Tensor | None = None
         if sampling.temperature > 0:
@@ -113,6 +124,11 @@ class Generation:
             self._append(logits)
 
     def _append(self, logits: Tensor) -> None:
+        if self.seen is not None:
+            logits = logits.float()
+            logits = torch.where(
+                self.seen, torch.where(logits < 0, logits * self.penalty, logits / self.penalty), logits
+            )
         best, chosen = logits.max(1)
         self.zeros *= best
         if self.draws is not None:
@@ -120,6 +136,8 @@ class Generation:
         if self.can_end:
             chosen = chosen.masked_fill(self.ended, self.pad_token)
             self.ended |= (chosen[:, None] == self.end_tokens).any(1)
+        if self.seen is not None:
+            self.seen.scatter_(1, chosen[:, None], True)
         self.latest.copy_(chosen)
         self.tokens.index_copy_(1, self.column, chosen[:, None])
         self.column += 1
@@ -127,7 +145,7 @@ class Generation:
     def step(self) -> None:
         """Append one token to every row. This is all that a CUDA graph holds."""
         with self.modes.entered():
-            self._append(self.next_logits(self.latest))
+            self._append(self.next_logits(self.latest[:, None]))
 
     def _columns(self, steps_between_stop_checks: int) -> Iterator[int]:
         """Each column of `tokens` once it is made."""

@@ -1,21 +1,21 @@
 """What the stacks that can generate share: their entry points, and one cached decoding step."""
 
 from collections.abc import Callable, Iterator
-from itertools import count, repeat
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
-from .block import Context
 from .cache import KVCache
+from .context import Context
 from .generation import Generation, Sampling
 from .heads import VocabularyHead
 from .layout import Layout
 from .model import Model
 from .trunk import Trunk
 
-Step = Callable[[Tensor], Tensor]  # each row's latest token → the logits of its next
+Step = Callable[[Tensor], Tensor]  # each row's latest tokens, [B, T] → the logits of its next
 
 
 class Generative(Model):
@@ -30,6 +30,7 @@ class Generative(Model):
         temperature: float = 0.0,
         top_k: int | None = None,
         top_p: float | None = None,
+        repetition_penalty: float | None = None,
         generator: torch.Generator | None = None,
         eos_token_id: Any = ...,
         cuda_graph: bool = True,
@@ -38,9 +39,9 @@ class Generative(Model):
 
         A row ends with its first `eos_token_id`: one id, several, None for none, or by default the model's. It
         is then padded until every row has ended. On a GPU, steps replay a CUDA graph unless `cuda_graph` is False
-        or the model has hooks.
+        or the model has hooks. `repetition_penalty` is by default the model's.
         """
-        sampling = Sampling(temperature, top_k, top_p)
+        sampling = Sampling(temperature, top_k, top_p, repetition_penalty)
         return Generation(
             self, input_ids, attention_mask, max_new_tokens, sampling, generator, eos_token_id, cuda_graph
         ).complete()
@@ -54,12 +55,13 @@ class Generative(Model):
         temperature: float = 0.0,
         top_k: int | None = None,
         top_p: float | None = None,
+        repetition_penalty: float | None = None,
         generator: torch.Generator | None = None,
         eos_token_id: Any = ...,
         cuda_graph: bool = True,
     ) -> Iterator[Tensor]:
         """The columns of what `generate` returns, each [B], as they are made."""
-        sampling = Sampling(temperature, top_k, top_p)
+        sampling = Sampling(temperature, top_k, top_p, repetition_penalty)
         return Generation(
             self, input_ids, attention_mask, max_new_tokens, sampling, generator, eos_token_id, cuda_graph
         ).stream()
@@ -70,7 +72,11 @@ class Generative(Model):
         """Read prompts of `lengths` real tokens. Returns the first new token's logits, and the step for the rest."""
         raise NotImplementedError
 
-    def _cache_for(self, lengths: Tensor, n_given: int, n_new: int) -> KVCache:
+    def given_tokens(self, input_ids: Tensor, real: Tensor) -> tuple[Tensor, Tensor]:
+        """Those that the new ones follow, and which of them are not padding."""
+        return input_ids, real
+
+    def slots_for(self, n_given: int, n_new: int) -> int:
         if not isinstance(self.head, VocabularyHead):
             raise ValueError("this model has no next_token head, so it cannot generate")
         limit = self.config.context
@@ -78,29 +84,32 @@ class Generative(Model):
             raise ValueError(
                 f"a prompt of {n_given} tokens and {n_new} new ones do not fit in the model's context of {limit}"
             )
-        return KVCache(lengths, n_given + max(n_new - 1, 0))
+        return n_given + max(n_new - 1, 0)
 
     def _logits(self, hidden: Tensor) -> Tensor:
         assert self.head is not None
         return self.head(hidden)["logits"]
 
-    def _step_of(self, trunk: Trunk, cache: KVCache, longest: int, memory_cache: KVCache | None = None) -> Step:
+    def step_of(self, trunk: Trunk, cache: KVCache, longest: int, memory_cache: KVCache | None = None) -> Step:
         """Nothing is read on the host. On the kernels, shapes and addresses are also the same at every step."""
-        device = cache.lengths.device
-        context = Context()
+        device, on_kernels, context = cache.lengths.device, self.attends_on_kernels(), Context()
         context.is_step, context.may_drop, context.cache, context.memory_cache = True, False, cache, memory_cache
-        context.rows = torch.arange(len(cache.lengths), device=device)[:, None]
+        slots = torch.arange(cache.capacity, device=device)
+        context.cos_sin = trunk.positions.cos_sin(slots)
         relative_bias = trunk.positions.relative_bias(1, cache.capacity, device)
-        cos_sin = trunk.positions.cos_sin(torch.arange(cache.capacity, device=device))
-        # The kernels stop at each row's length, but the reference multiplies every slot that it is shown.
-        shown = repeat(cache.capacity) if self.attends_on_kernels() else count(longest + 1)
 
         def step(tokens: Tensor) -> Tensor:
-            context.slots, context.n_slots = cache.lengths[:, None].clone(), next(shown)
-            cache.lengths += 1
-            context.relative_bias = None if relative_bias is None else relative_bias[:, -context.n_slots :]
-            context.cos_sin = None if cos_sin is None else cos_sin[context.slots]
-            x = self.add_token_types(self.embed_tokens(tokens[:, None]))
-            return self._logits(trunk(x, context.slots, context).last[:, 0])
+            nonlocal longest
+            n_tokens = tokens.shape[1]
+            longest += n_tokens
+            # The kernels stop at each row's length, but the reference multiplies every slot that it is shown.
+            context.n_slots = cache.capacity if on_kernels else longest
+            if relative_bias is not None:  # the entries for later keys are hidden
+                last = relative_bias[:, -context.n_slots :]
+                context.relative_bias = last if n_tokens == 1 else F.pad(last, (0, n_tokens - 1))
+            positions = cache.lengths[:, None] if n_tokens == 1 else cache.lengths[:, None] + slots[:n_tokens]
+            hidden = trunk(self.add_token_types(self.embed_tokens(tokens)), positions, context).last
+            cache.lengths += n_tokens
+            return self._logits(hidden[:, -1])
 
         return step

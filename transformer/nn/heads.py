@@ -65,6 +65,7 @@ class Pooling(nn.Module):
         self.mode = config.pooling or ("last" if causal else "mean")
         self.normalize = config.normalize_embedding
         self.pooler = nn.Linear(config.width, config.width) if config.pooler else None
+        self.activate = nn.Tanh() if config.pooler_activation == "tanh" else nn.ReLU()
 
     def forward(self, hidden: Tensor, layout: Layout, labels: Tensor | None = None) -> Results:
         if labels is not None:
@@ -78,7 +79,7 @@ class Pooling(nn.Module):
             place = real.int().argmax(1) if self.mode == "first" else real.cumsum(1).argmax(1)
             pooled = hidden[torch.arange(len(hidden), device=hidden.device), place]
         if self.pooler is not None:
-            pooled = self.pooler(pooled).tanh()
+            pooled = self.activate(self.pooler(pooled))
         return {"embedding": F.normalize(pooled, dim=-1) if self.normalize else pooled}
 
 

@@ -5,7 +5,7 @@ import math
 import torch
 from torch import Tensor, nn
 
-from .config import Config
+from .config import Config, RotaryScaling
 
 
 def _frequencies(size: int, base: float, device: torch.device) -> Tensor:
@@ -18,18 +18,32 @@ def sinusoids(positions: Tensor, width: int) -> Tensor:
     return torch.stack((angles.sin(), angles.cos()), -1).flatten(-2)[..., :width]
 
 
+def _kept_shares(scaling: RotaryScaling, frequencies: Tensor, base: float) -> Tensor:
+    """How much of its own speed each pair keeps, by the cycles that it makes in the original context."""
+    _, context, fewest, most, is_yarn, _ = scaling
+    if context is None:
+        return torch.zeros_like(frequencies)
+    if not is_yarn:
+        return ((context * frequencies / (2 * math.pi) - fewest) / (most - fewest)).clamp(0, 1)
+    n_pairs = len(frequencies)
+    fast, slow = (n_pairs * math.log(context / (2 * math.pi * cycles), base) for cycles in (most, fewest))
+    first, last = max(math.floor(fast), 0), min(math.ceil(slow), 2 * n_pairs - 1)
+    pairs = torch.arange(n_pairs, device=frequencies.device, dtype=torch.float32)
+    return 1 - ((pairs - first) / (last - first or 1e-3)).clamp(0, 1)
+
+
 def rotary_cos_sin(positions: Tensor, config: Config) -> Tensor:
     """[..., 2, head size]: the cosines and sines of each position's angles, the same in both halves of a head."""
-    frequencies = _frequencies(config.size_of_head, config.rotary_base, positions.device)
-    if config.rotary_scaling is not None:
-        factor, original_context, low, high = config.rotary_scaling
-        if original_context is None:
-            frequencies = frequencies / factor
-        else:
-            cycles = original_context * frequencies / (2 * math.pi)
-            frequencies = torch.lerp(frequencies / factor, frequencies, ((cycles - low) / (high - low)).clamp(0, 1))
+    frequencies, scaling = (
+        _frequencies(config.size_of_head, config.rotary_base, positions.device),
+        config.rotary_scaling,
+    )
+    if scaling is not None:
+        kept = _kept_shares(scaling, frequencies, config.rotary_base)
+        frequencies = torch.lerp(frequencies / scaling.factor, frequencies, kept)
     angles = positions[..., None] * frequencies.repeat(2)
-    return torch.stack((angles.cos(), angles.sin()), -2)
+    cos_sin = torch.stack((angles.cos(), angles.sin()), -2)
+    return cos_sin if scaling is None or scaling.magnitude == 1 else cos_sin * scaling.magnitude
 
 
 def t5_buckets(offsets: Tensor, causal: bool, n_buckets: int, max_distance: int) -> Tensor:
@@ -57,13 +71,13 @@ class Positions(nn.Module):
         super().__init__()
         self.config, self.causal, self.are_relative = config, causal, config.positions in ("t5", "alibi")
         if config.positions == "learned":
-            self.table = nn.Embedding(config.context or 0, config.width)
+            self.table = nn.Embedding((config.context or 0) + config.position_offset, config.width)
         elif config.positions == "t5":
             self.table = nn.Embedding(config.relative_buckets, config.n_heads)
 
     def absolute(self, positions: Tensor) -> Tensor | None:
         if self.config.positions == "learned":
-            return self.table(positions)
+            return self.table(positions + self.config.position_offset if self.config.position_offset else positions)
         return sinusoids(positions, self.config.width) if self.config.positions == "sinusoidal" else None
 
     def cos_sin(self, positions: Tensor) -> Tensor | None:

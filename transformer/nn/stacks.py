@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ..ops.checks import check_tensor
-from .block import CrossAttention
+from .attention import CrossAttention
 from .cache import KVCache
 from .config import Config
 from .generative import Generative, Step
@@ -78,11 +78,15 @@ class Decoder(_SingleStack, Generative):
     def start_decoding(
         self, input_ids: Tensor, layout: Layout, lengths: Tensor, longest: int, n_new: int
     ) -> tuple[Tensor, Step]:
-        cache = self._cache_for(lengths, longest, n_new)
+        cache = KVCache(lengths, self.slots_for(longest, n_new))
+        return self.read_prompt(input_ids, layout, cache), self.step_of(self.trunk, cache, longest)
+
+    def read_prompt(self, input_ids: Tensor, layout: Layout, cache: KVCache) -> Tensor:
+        """Into a new cache, which has the prompts' lengths. Returns the next token's logits."""
         context = self.trunk.context_for(layout, layout.positions)
         context.may_drop, context.cache, (context.rows, context.slots) = False, cache, layout.places()
         hidden = self.trunk(self.embed(layout, input_ids), layout.positions, context).last
-        return self._logits(layout.last_tokens(hidden, lengths)), self._step_of(self.trunk, cache, longest)
+        return self._logits(layout.last_tokens(hidden, cache.lengths))
 
 
 class EncoderDecoder(Generative):
@@ -153,7 +157,7 @@ class EncoderDecoder(Generative):
     def start_decoding(
         self, input_ids: Tensor, layout: Layout, lengths: Tensor, longest: int, n_new: int
     ) -> tuple[Tensor, Step]:
-        cache = self._cache_for(torch.zeros_like(lengths), 1, n_new)
+        cache = KVCache(torch.zeros_like(lengths), self.slots_for(1, n_new))
         positions = self.encoder.positions_of(layout, None)
         context = self.encoder.context_for(layout, positions)
         context.may_drop = False
@@ -161,6 +165,9 @@ class EncoderDecoder(Generative):
         memory_cache, (rows, slots) = KVCache(lengths, longest), layout.places()
         for module in self.decoder.modules():
             if isinstance(module, CrossAttention):
-                memory_cache.write(module, rows, slots, module.keys_values(memory))
-        step = self._step_of(self.decoder, cache, 0, memory_cache)
-        return step(torch.full_like(lengths, self.config.decoder_start_token_id)), step
+                memory_cache.write(module, rows, slots, *module.keys_values(memory).chunk(2, dim=2))
+        step = self.step_of(self.decoder, cache, 0, memory_cache)
+        return step(torch.full_like(lengths, self.config.decoder_start_token_id)[:, None]), step
+
+    def given_tokens(self, input_ids: Tensor, real: Tensor) -> tuple[Tensor, Tensor]:
+        return torch.full_like(input_ids[:, :1], self.config.decoder_start_token_id), torch.ones_like(real[:, :1])

@@ -8,8 +8,9 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 from ..ops.checks import check_values
-from .block import Block, Context, add_and_norm, make_norm
+from .block import Block, add_and_norm, make_norm
 from .config import Config
+from .context import Context
 from .layout import Layout
 from .positions import Positions
 
@@ -27,20 +28,23 @@ class Trunk(nn.Module):
         self.config = config
         self.positions = Positions(config, causal)
         self.embedding_norm = make_norm(config) if config.embedding_norm else None
-        self.blocks = nn.ModuleList(Block(config, causal, reads_memory) for _ in range(n_layers))
+        self.blocks = nn.ModuleList(Block(config, causal, reads_memory, config.window_of(n)) for n in range(n_layers))
         self.final_norm = make_norm(config) if config.pre_norm else None
         self.recompute_blocks = False
 
     def positions_of(self, layout: Layout, position_ids: Tensor | None) -> Tensor:
-        positions = layout.positions if position_ids is None else layout.pack(position_ids.expand(layout.shape))
-        length, limit = layout.shape[1], self.config.context
+        """Counted from 0, though `position_ids` include the model's offset, as in transformers."""
+        length, limit, offset = layout.shape[1], self.config.context, self.config.position_offset
+        positions = layout.positions
+        if position_ids is not None:
+            positions = layout.pack((position_ids - offset if offset else position_ids).expand(layout.shape))
         if limit is None:
             return positions
         if length > limit and position_ids is None and layout.segment_ids is None:
             raise ValueError(f"the input has {length} tokens, but the model's context is {limit}")
         if length > limit or position_ids is not None:
             check_values(
-                (positions >= 0) & (positions < limit), f"a position lies outside the model's context of {limit}"
+                (positions >= -offset) & (positions < limit), f"a position lies outside the model's context of {limit}"
             )
         return positions
 

@@ -22,6 +22,7 @@ _TYPES: dict[object, str] = {
     bool: "bool",
     list[bool]: "bool[]",
     str: "str",
+    str | None: "str?",
     torch.dtype: "ScalarType",
     torch.dtype | None: "ScalarType?",
 }

@@ -2,12 +2,12 @@
 
 from collections.abc import Iterator
 from itertools import pairwise
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor
 
-from .layers import widened
+from .layers import rms_norm, widened
 
 CuSeqlens = Tensor | tuple[Tensor, Tensor | None]
 
@@ -106,10 +106,15 @@ def update_cache(
     block_table: Tensor | None,
     interleaved: bool,
     queries_advance: bool,
+    q_gain: Tensor | None = None,
+    k_gain: Tensor | None = None,
+    eps: float = 0.0,
 ) -> tuple[Tensor, Tensor]:
     """Writes k, rotated, and v after each row's `cache_lengths` slots. Returns q, rotated, and the new lengths."""
     lengths = cache_lengths.long()[:, None]
     slots = lengths + torch.arange(k.shape[2], device=k.device)
+    if q_gain is not None:
+        q, k = (cast(Tensor, rms_norm(x, gain, eps=eps)) for x, gain in ((q, q_gain), (k, k_gain)))
     if cos is not None and sin is not None:
         k = _rotated(k, cos, sin, slots, interleaved)
         q = _rotated(q, cos, sin, lengths + torch.arange(q.shape[2], device=q.device) * queries_advance, interleaved)
