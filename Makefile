@@ -3,7 +3,7 @@ VENV ?= .venv
 PINS ?=
 RUN := $(VENV)/bin/python
 
-.PHONY: demo test test-slow lint bench gpu-report
+.PHONY: demo test test-slow lint format bench gpu-report
 
 demo: $(VENV)/installed
 	$(RUN) -m tritonformer check
@@ -20,6 +20,10 @@ lint: $(VENV)/installed
 	$(RUN) -m ruff format --check .
 	$(RUN) -m mypy transformer
 	$(RUN) -m mypy benchmarks examples
+
+format: $(VENV)/installed
+	$(RUN) -m ruff check --fix-only .
+	$(RUN) -m ruff format .
 
 bench: $(VENV)/installed
 	@if $(RUN) -c "import torch; raise SystemExit(not torch.cuda.is_available())"; then \

@@ -2,6 +2,7 @@ import threading
 
 import pytest
 import torch
+import transformers
 from torch.fx.experimental.proxy_tensor import make_fx
 
 import tritonformer as tf
@@ -9,6 +10,7 @@ from benchmarks.counts import measure
 from tests.support import DEVICE, arange, forbid_host_reads, padded_batch, tensor, tiny
 from tritonformer.nn.config import CHOICES
 from tritonformer.nn.generation import Generation, Sampling
+from tritonformer.nn.prefix_cache import PrefixCache
 
 both_stacks = pytest.mark.parametrize("stack", [tf.Decoder, tf.EncoderDecoder])
 
@@ -186,7 +188,7 @@ def test_one_recorded_step_replays_to_the_same_tokens(work, stack, sampling):
     with torch.no_grad():
         for _ in range(4):
             recording()
-    assert work.launches["feed_forward_up"] == 4
+    assert work.launches["attention_cache_update"] == 4
     assert torch.equal(traced.tokens, eager.tokens) and len(eager.tokens.unique()) > 2
 
 
@@ -216,3 +218,49 @@ def test_the_context_can_be_filled_exactly():
 def test_bad_arguments_are_named_at_the_call(method, change, message):
     with pytest.raises(ValueError, match=message):
         getattr(tiny(tf.Decoder), method)(**{"input_ids": tensor([[1, 2]]), "max_new_tokens": 2} | change)
+
+
+@both_stacks
+def test_a_repetition_penalty_counts_each_rows_own_tokens(stack):
+    model, (ids, mask) = varied(stack, repetition_penalty=3.0), padded_batch((2, 5), "left")
+    new = model.generate(ids, mask, max_new_tokens=6)
+    assert not torch.equal(new, model.generate(ids, mask, max_new_tokens=6, repetition_penalty=1))
+    penalise = transformers.RepetitionPenaltyLogitsProcessor(3.0)
+    with tf.backend("reference"):
+        for prompt, real, tokens in zip(ids, mask.bool(), new, strict=True):
+            source = prompt[real][None]
+            row = source if stack is tf.Decoder else source.new_zeros(1, 1)
+            for token in tokens:
+                logits = (model(row) if stack is tf.Decoder else model(source, None, row)).logits[:, -1]
+                assert penalise(row, logits).argmax() == token
+                row = torch.cat((row, token.view(1, 1)), 1)
+    with pytest.raises(ValueError, match="repetition_penalty must be positive"):
+        model.generate(ids, mask, max_new_tokens=1, repetition_penalty=0)
+
+
+@pytest.mark.parametrize("backend", ["triton", "reference"])
+@pytest.mark.parametrize(
+    "fields", [{}, {"positions": "alibi"}, {"positions": "rotary", "qk_norm": True, "window": 4}], ids=str
+)
+def test_a_prefix_cache_reads_only_what_is_new(fields, backend):
+    """The second prompt goes on, the third changes the answer that it follows, and the fourth starts again."""
+    model = varied(tf.Decoder, **fields)
+    cache, read, prompt = PrefixCache(model), [], []
+    model.embedding.register_forward_hook(lambda _, args, out: read.append(args[0].numel()))
+    with tf.backend(backend):
+        for n_dropped, more, n_read in ((0, [3, 4, 5], 3), (0, [6] * 18, 19), (2, [49, 8], 2), (99, [9], 1)):
+            prompt = prompt[: max(len(prompt) - n_dropped, 0)] + more
+            read.clear()
+            answer = list(cache.stream(prompt, 3, Sampling(), None, []))
+            assert read == [n_read, 1, 1]
+            with tf.backend("reference"):
+                assert answer == model.generate(tensor([prompt]), max_new_tokens=3)[0].tolist()
+            prompt += answer
+
+
+@pytest.mark.parametrize("path", ["attention_norm", "attention", "attention.qkv", "attention.k_norm", "ffn", "ffn.up"])
+def test_a_step_fuses_no_module_that_has_a_hook(path):
+    model, calls = varied(tf.Decoder, positions="rotary", qk_norm=True), []
+    expected = model.generate(tensor([[3, 4]]), max_new_tokens=3)
+    model.trunk.blocks[0].get_submodule(path).register_forward_hook(lambda *_: calls.append(path))
+    assert torch.equal(model.generate(tensor([[3, 4]]), max_new_tokens=3), expected) and len(calls) == 3

@@ -68,7 +68,7 @@ def test_both_commands_run_when_installed_outside_the_checkout(tmp_path, source)
 
 LAYERS = [
     {"reference", "storage", "kernels"},
-    {"ops"},
+    {"ops", "families", "writing"},
     {"nn", "accuracy"},
     {"checkpoints", "dropin"},
     {"tuning"},

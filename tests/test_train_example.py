@@ -1,9 +1,11 @@
 import re
 import runpy
+import shutil
 import signal
 import subprocess
 import sys
 import tracemalloc
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -46,6 +48,63 @@ def test_it_learns_and_can_carry_on_from_its_own_checkpoint(train, tmp_path, cap
     assert after < 0.7 * before and "tokens/s" in output
     train(TEXT.encode(), "tuned", model=str(tmp_path / "model"))
     assert held_out_losses(capsys.readouterr().out)[0] == after
+
+
+@pytest.fixture
+def stop_at(monkeypatch):
+    """Has Ctrl-C arrive during the nth step from now."""
+    clip = torch.nn.utils.clip_grad_norm_
+
+    def arm(n_steps):
+        steps = iter(range(1, 10**6))
+
+        def clip_and_count(*args):
+            if next(steps) == n_steps:
+                signal.raise_signal(signal.SIGINT)
+            return clip(*args)
+
+        monkeypatch.setattr(torch.nn.utils, "clip_grad_norm_", clip_and_count)
+
+    return arm
+
+
+@pytest.mark.interpreter  # a GPU's sums have no fixed order
+def test_a_resumed_run_equals_one_that_was_never_stopped(train, tmp_path, capsys, stop_at):
+    """From a model with dropout, and again after a kill that fell between saving the model and the state."""
+    train(TEXT.encode(), "start")
+    start = tf.load(tmp_path / "start")
+    start.config = replace(start.config, dropout=0.1)
+    start.save(tmp_path / "start")
+    options = {"model": str(tmp_path / "start"), "steps": 12, "learning_rate": 0.01, "save_every": 4}
+    capsys.readouterr()
+    whole, losses = train(TEXT.encode(), "whole", **options), held_out_losses(capsys.readouterr().out)
+
+    stop_at(4)
+    train(TEXT.encode(), **options)
+    state = (tmp_path / "model" / "training.pt").read_bytes()
+    shutil.rmtree(tmp_path / "start")
+    for _ in range(2):
+        (tmp_path / "model" / "training.pt").write_bytes(state)
+        capsys.readouterr()
+        torch.testing.assert_close(train(TEXT.encode(), resume=True, steps=None, save_every=4), whole, rtol=0, atol=0)
+        assert held_out_losses(capsys.readouterr().out) == losses[1:]
+
+
+def test_a_run_that_cannot_be_continued_says_why(train, tmp_path):
+    with pytest.raises(FileNotFoundError, match="no run to resume"):
+        train(TEXT.encode(), resume=True)
+    train(TEXT.encode())
+    for content, options, message in (
+        (TEXT, {"batch_size": 2}, "--batch-size was 16 in this run, not 2"),
+        (TEXT + "!", {}, "another text"),
+        (TEXT, {}, "has done its 3 steps"),
+    ):
+        with pytest.raises(ValueError, match=message):
+            train(content.encode(), resume=True, **options)
+    train(TEXT.encode(), resume=True, steps=4)
+    (tmp_path / "model" / "training.pt").write_bytes(b"half")
+    with pytest.raises(ValueError, match="cut off or damaged"):
+        train(TEXT.encode(), resume=True, steps=5)
 
 
 def test_windows_line_ends_and_a_byte_order_mark_change_nothing(train):

@@ -6,75 +6,29 @@ import transformers
 from safetensors.torch import load_file, save_file
 
 import tritonformer as tf
-from tests.support import DEVICE, assert_close, padded_batch, randomized, tensor
+from tests.checkpoints.families import MODELS, SIZES, inputs_for, saved
+from tests.support import DEVICE, assert_close, padded_batch, tensor
 from tritonformer.checkpoints import hub_format
-from tritonformer.checkpoints.fields import Known
-from tritonformer.checkpoints.generation_config import GENERATION
-from tritonformer.checkpoints.hub_format import FAMILIES
+from tritonformer.families import FAMILIES
+from tritonformer.families.fields import Known
+from tritonformer.families.generation_config import GENERATION
 from tritonformer.storage import read_optional_json
-
-TOKENS = {"vocab_size": 50, "pad_token_id": 0, "bos_token_id": 1, "eos_token_id": 2}
-SIZES = TOKENS | {"hidden_size": 24, "num_hidden_layers": 2, "num_attention_heads": 3, "intermediate_size": 40}
-GPT2 = TOKENS | {"n_embd": 24, "n_layer": 2, "n_head": 2}
-T5 = TOKENS | {
-    "d_model": 24,
-    "d_kv": 8,
-    "d_ff": 40,
-    "num_layers": 1,
-    "num_decoder_layers": 2,
-    "num_heads": 2,
-    "decoder_start_token_id": 0,
-}
-T5 |= {"relative_attention_num_buckets": 8, "relative_attention_max_distance": 6}
-LLAMA3 = {
-    "rope_type": "llama3",
-    "rope_theta": 50.0,
-    "factor": 4.0,
-    "low_freq_factor": 1.0,
-    "high_freq_factor": 4.0,
-    "original_max_position_embeddings": 32,
-}
-MODELS = {
-    "gpt2": ("GPT2LMHeadModel", GPT2),
-    "bert": ("BertForMaskedLM", SIZES),
-    "bert untied": ("BertForMaskedLM", SIZES | {"tie_word_embeddings": False, "num_hidden_layers": 1}),
-    "bert sequences": ("BertForSequenceClassification", SIZES | {"num_labels": 3, "num_hidden_layers": 1}),
-    "bert tokens": ("BertForTokenClassification", SIZES | {"num_labels": 50, "num_hidden_layers": 1}),
-    "t5": ("T5ForConditionalGeneration", T5),
-    "flan": ("T5ForConditionalGeneration", T5 | {"feed_forward_proj": "gated-gelu", "tie_word_embeddings": False}),
-    "llama": (
-        "LlamaForCausalLM",
-        SIZES
-        | {"num_key_value_heads": 1, "rope_parameters": {"rope_type": "linear", "factor": 2.0, "rope_theta": 100.0}},
-    ),
-    "llama 3": (
-        "LlamaForCausalLM",
-        SIZES | {"head_dim": 16, "attention_bias": True, "tie_word_embeddings": True, "rope_parameters": LLAMA3},
-    ),
-}
-
-
-def saved(folder, architecture, fields, **options):
-    kind = getattr(transformers, architecture)
-    model = randomized(kind._from_config(kind.config_class(**fields), attn_implementation="eager")).eval()
-    model.save_pretrained(folder, **options)
-    return model.to(DEVICE)
 
 
 @pytest.mark.parametrize("name", MODELS)
 def test_outputs_and_gradients_equal_transformers(work, tmp_path, name):
     theirs = saved(tmp_path, *MODELS[name], max_shard_size="20KB" if name == "llama" else "1GB")
     ours = tf.load(tmp_path, device=DEVICE)
-    ids, mask = padded_batch((9, 4))
-    inputs = {"input_ids": ids, "attention_mask": mask} | ({"token_type_ids": ids % 2} if "bert" in name else {})
-    labels = tensor([2, 0]) if name == "bert sequences" else ids.masked_fill(mask == 0, -100)
+    inputs = inputs_for(name)
+    ids, mask = inputs["input_ids"], inputs["attention_mask"]
+    labels = tensor([2, 0]) if "sequences" in name else ids.masked_fill(mask == 0, -100)
     real = ... if name in ("t5", "flan") else mask.bool()
 
     expected = theirs(**inputs, labels=labels, output_hidden_states=True, output_attentions=True)
     with torch.no_grad():
         extra = {"decoder_input_ids": theirs._shift_right(labels)} if real is ... else {}
         output = ours(**inputs, **extra, output_hidden_states=True, output_attentions=True)
-    assert_close(*(each.logits[... if name == "bert sequences" else real] for each in (output, expected)))
+    assert_close(*(each.logits[... if "sequences" in name else real] for each in (output, expected)))
     side = "decoder_" if real is ... else ""
     assert_close(
         [state[real] for state in output.hidden_states], [state[real] for state in expected[f"{side}hidden_states"]]
@@ -89,7 +43,7 @@ def test_outputs_and_gradients_equal_transformers(work, tmp_path, name):
     loss = ours(**inputs, labels=labels).loss
     assert_close(loss, expected.loss)
     (loss + expected.loss).backward()
-    family = FAMILIES[theirs.config.model_type]
+    family = FAMILIES[theirs.config.model_type].for_model(vars(ours.config))
     gradients = family.renamed({key: value.grad for key, value in theirs.named_parameters()})
     for key, parameter in ours.named_parameters():
         assert_close(parameter.grad, family.convert(key, parameter.shape, gradients))
@@ -138,14 +92,17 @@ def test_an_output_weight_that_differs_overrules_a_config_that_says_tied(tmp_pat
         ("gpt2", {"layer_norm_epsilon": -1}, "norm_eps must be a number of at least 0"),
         ("gpt2", {"layer_norm_epsilon": "1e-5"}, "norm_eps must be a number"),
         ("gpt2", {"num_hidden_layers": 1}, "unknown field num_hidden_layers"),
-        ("gpt2", {"repetition_penalty": 1.2}, "sets repetition_penalty to 1.2"),
+        ("gpt2", {"num_beams": 2}, "sets num_beams to 2"),
+        ("qwen3", {"layer_types": ["linear_attention", "full_attention"]}, "layer_types must be"),
+        ("qwen2", {"layer_types": None, "num_hidden_layers": 10**9}, "weights are missing"),
+        ("roberta", {"hidden_act": "relu"}, "the head's GELU"),
         ("bert", {"auto_map": {"AutoModel": "own.Model"}}, "auto_map"),
         ("bert sequences", {"problem_type": "regression"}, "problem_type"),
         ("llama", {"is_causal": False}, "sets is_causal to False"),
         ("llama", {"attention_bias": "false"}, "attention_bias must be True or False"),
         ("llama", {"rope_parameters": {"rope_type": "default", "mscale": 2}}, "unknown field mscale"),
         ("bert", {"position_embedding_type": "relative_key"}, "position_embedding_type"),
-        ("llama", {"rope_parameters": {"rope_type": "yarn", "factor": 2}}, "'yarn' is not implemented"),
+        ("llama", {"rope_parameters": {"rope_type": "dynamic", "factor": 2}}, "'dynamic' is not implemented"),
         ("llama 3", {"tie_word_embeddings": False}, "lm_head.weight is missing"),
     ],
 )
@@ -162,6 +119,35 @@ def test_every_field_that_transformers_knows_is_known_here(family):
     known = hub_format._IN_ANY_CONFIG | Known(FAMILIES[family].defaults) | FAMILIES[family].others
     for known_here, names in ((known, fields), (GENERATION, transformers.GenerationConfig().to_dict())):
         assert not set(names) - {*known_here.honoured, *known_here.fixed, *known_here.harmless}
+    defaults = FAMILIES[family].defaults
+    follow_from_others = (
+        "num_key_value_heads",
+        "head_dim",
+        "layer_types",
+        "sliding_window",
+        "num_decoder_layers",
+        "rope_parameters",
+    )
+    assert all(
+        fields.get(name, defaults[name]) == defaults[name] for name in defaults if name not in follow_from_others
+    )
+
+
+@pytest.mark.parametrize("name", ["qwen2", "qwen3", "mistral"])
+def test_generated_tokens_equal_transformers(work, tmp_path, name):
+    theirs, ids = saved(tmp_path, *MODELS[name]), padded_batch([5])[0]
+    theirs.generation_config.update(repetition_penalty=1.6, eos_token_id=None)
+    theirs.generation_config.save_pretrained(tmp_path)
+    new = tf.load(tmp_path, device=DEVICE).generate(ids, max_new_tokens=8, eos_token_id=None)
+    assert torch.equal(new, theirs.generate(ids, max_new_tokens=8)[:, 5:])
+    assert work.launches["attention_cache_update"] and work.launches["normed_projection"]
+
+
+def test_robertas_position_ids_count_from_its_offset(tmp_path):
+    theirs, ids = saved(tmp_path, *MODELS["roberta"]), padded_batch([4])[0]
+    ours, positions = tf.load(tmp_path, device=DEVICE), tensor([[5, 6, 7, 8]])
+    assert_close(ours(ids, position_ids=positions).logits, theirs(ids, position_ids=positions).logits)
+    assert ours.config.context == 510
 
 
 @pytest.mark.parametrize(

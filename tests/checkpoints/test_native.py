@@ -11,8 +11,8 @@ from tokenizers import Tokenizer, models
 
 import tritonformer as tf
 from tests.support import DEVICE, tensor, tiny
+from tritonformer import writing
 from tritonformer.checkpoints import native
-from tritonformer.nn import saving
 
 
 def assert_same(loaded, model):
@@ -36,8 +36,9 @@ def test_a_saved_model_reads_back_exactly(tmp_path, dtype, stack, fields):
     assert_same(tf.load(tmp_path / "new" / "folder"), model)
 
 
-def test_a_model_saved_in_format_1_still_opens():
-    folder = Path(__file__).parent / "format_1"
+@pytest.mark.parametrize("version", [1, 2])
+def test_a_model_saved_in_each_format_still_opens(version):
+    folder = Path(__file__).parent / f"format_{version}"
     logits = tf.load(folder, device=DEVICE)(tensor([[1, 2, 3]])).logits[0, -1]
     torch.testing.assert_close(logits, tensor(json.loads((folder / "logits.json").read_text())))
 
@@ -127,12 +128,12 @@ def test_saves_at_the_same_time_leave_one_whole_model(tmp_path):
 
 
 def test_a_full_disk_gets_a_message_and_loses_nothing(tmp_path, monkeypatch):
-    def fill_disk(weights, path):
+    def fill_disk(weights, path, metadata):
         path.write_bytes(b"half")
         raise SafetensorError("I/O error: No space left on device (os error 28)")
 
     save_numbered(tmp_path, 1)
-    monkeypatch.setattr(saving, "save_file", fill_disk)
+    monkeypatch.setattr(writing, "save_file", fill_disk)
     with pytest.raises(OSError, match=r"earlier model there is unchanged.*No space left"):
         save_numbered(tmp_path, 2)
     assert assert_whole(tmp_path) == 1
@@ -172,7 +173,7 @@ def test_what_could_not_be_loaded_is_never_written(tmp_path):
 
 @pytest.mark.parametrize(
     ("change", "message"),
-    [({"version": 2}, "format version is 2"), ({"weights": "../other"}, "not a file in that folder")],
+    [({"version": 3}, "format version is 3"), ({"weights": "../other"}, "not a file in that folder")],
 )
 def test_a_description_that_cannot_be_followed_is_refused(tmp_path, change, message):
     tiny(tf.Decoder).save(tmp_path)

@@ -68,6 +68,30 @@ def test_bert_fills_a_mask(work):
     torch.testing.assert_close(logits, tensor([12.3461, 10.582, 10.4629]), rtol=0, atol=1e-3)
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("name", "kind", "text"),
+    [
+        ("FacebookAI/roberta-base", "MaskedLM", "The capital of France is <mask>."),
+        ("distilbert/distilbert-base-uncased-finetuned-sst-2-english", "SequenceClassification", "A lovely film."),
+        pytest.param("FacebookAI/xlm-roberta-base", "MaskedLM", "Paris ist eine <mask>.", marks=pytest.mark.exhaustive),
+        pytest.param("distilbert/distilbert-base-uncased", "MaskedLM", "A [MASK] film.", marks=pytest.mark.exhaustive),
+    ],
+    ids=["roberta", "sst-2", "xlm-r", "distilbert"],
+)
+@torch.no_grad()
+def test_an_encoder_equals_transformers_when_loaded_and_when_handed_back(work, tmp_path, name, kind, text):
+    model, _, ids = opened(name, text)
+    logits, labels = model(ids).logits, transformers.AutoConfig.from_pretrained(name).id2label
+    assert work.launches["attention_decode"] == model.config.n_layers
+    model.save_pretrained(tmp_path)
+    for source in (name, tmp_path):
+        theirs = getattr(transformers, f"AutoModelFor{kind}").from_pretrained(source).to(DEVICE)
+        inputs = transformers.AutoTokenizer.from_pretrained(source)(text, return_tensors="pt").to(DEVICE)
+        torch.testing.assert_close(logits, theirs(**inputs).logits, rtol=0, atol=1e-3)
+        assert theirs.config.id2label == labels
+
+
 @torch.no_grad()
 def test_minilm_embeds_a_sentence(work):
     model, _, ids = opened("sentence-transformers/all-MiniLM-L6-v2", "Hello world")

@@ -10,7 +10,6 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 import tritonformer as tf
 from tests.support import environment_without_interpreter, tensor, tiny
 from tritonformer.accuracy import isolation
-from tritonformer.cli import main
 from tritonformer.cli.generate import text_of
 from tritonformer.cli.terminal import printable
 
@@ -27,17 +26,6 @@ def save(tmp_path):
         return model, ("--model", str(tmp_path / "model"))
 
     return save_model
-
-
-@pytest.fixture
-def run(monkeypatch, capsys):
-    def run_command(*arguments):
-        monkeypatch.setattr(sys, "argv", ["tritonformer", *arguments])
-        with pytest.raises(SystemExit) as stop:
-            main()
-        return stop.value.code, *capsys.readouterr()
-
-    return run_command
 
 
 def test_check_needs_no_set_up():

@@ -71,7 +71,7 @@ def _updated(update: Callable[[CacheUpdate], tuple[Tensor, Tensor]], **fields: A
 
 
 def _normed_projection(**fields: Any) -> tuple[Tensor, ...]:
-    results = normed_projection(NormedProjection(**dict.fromkeys(NormedProjection._fields) | fields))
+    results = normed_projection(NormedProjection._make(map(fields.get, NormedProjection._fields)))
     return tuple(result for result in results if result is not None)
 
 

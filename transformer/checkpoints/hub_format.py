@@ -5,20 +5,16 @@ import re
 import torch
 from torch import Tensor
 
+from ..families import FAMILIES
+from ..families.family import Family
+from ..families.fields import Description, Fields, Known, refusal
+from ..families.generation_config import GENERATION, read_generation
+from ..families.sentence import sentence_fields
 from ..nn.config import Config
 from ..nn.model import Model
 from ..storage import CheckpointError
-from .bert import BERT
-from .family import Family
-from .fields import Description, Fields, Known, refusal
-from .generation_config import GENERATION, special_tokens
-from .gpt2 import GPT2
-from .llama import LLAMA
-from .native import skeleton
-from .sentence import sentence_fields
-from .t5 import T5
+from .native import STACKS, skeleton
 
-FAMILIES = {"gpt2": GPT2, "bert": BERT, "t5": T5, "llama": LLAMA}
 ADAPTER = "adapter_config.json"
 _IN_ANY_CONFIG = GENERATION | Known(
     honoured=("model_type", "architectures", "id2label", "num_labels", "problem_type"),
@@ -58,28 +54,31 @@ def config_fields(family: Family, description: Description) -> Fields:
         raise CheckpointError(f"the architecture {architecture} is not implemented; {', '.join(family.heads)} are")
     (_IN_ANY_CONFIG | Known(family.defaults) | family.others).check("config.json", theirs)
 
-    theirs = family.defaults | theirs
-    fields = family.configure(theirs) | special_tokens(theirs | description.read("generation_config.json", GENERATION))
-    fields |= {"head": family.heads[architecture], "tie_embeddings": theirs["tie_word_embeddings"]}
+    theirs = family.defaults | theirs | {"architectures": [architecture]}
+    fields = family.read(theirs) | read_generation(theirs | description.read("generation_config.json", GENERATION))
+    fields["head"] = family.heads[architecture]
     return fields | sentence_fields(description, fields["context"]) if fields["head"] == "embedding" else fields
 
 
 def convert(family: Family, fields: Fields, stored: dict[str, Tensor]) -> tuple[Model, dict[str, Tensor]]:
     """A model without weights, and the weights for it."""
-    tensors = family.renamed(stored)
+    family, tensors = family.for_model(fields), family.renamed(stored)
+    (output_name,) = family.sources_of("head.projection.weight")
     if fields["head"] == "embedding":  # whose context sentence-transformers may have shortened
         (table,) = family.sources_of("trunk.positions.table.weight")
-        tensors |= {table: tensors[table][: fields["context"]]} if table in tensors else {}
-    output, embedding = (tensors.get(family.output_weight), tensors.get(family.sources_of("embedding.weight")[0]))
+        tensors |= (
+            {table: tensors[table][: fields["context"] + fields.get("position_offset", 0)]} if table in tensors else {}
+        )
+    output, embedding = (tensors.get(output_name), tensors.get(family.sources_of("embedding.weight")[0]))
     if fields["tie_embeddings"] and output is not None and embedding is not None:
         # As in transformers, weights that differ overrule a config that says tied. A re-saved flan-T5 does.
         fields = fields | {"tie_embeddings": torch.equal(output, embedding)}
         if fields["tie_embeddings"]:
-            del tensors[family.output_weight]
+            del tensors[output_name]
     if fields["head"] == "embedding" and not any(name.startswith("pooler.") for name in tensors):
         fields = fields | {"pooler": False}
 
-    model = skeleton(family.stack, Config(**fields), len(stored))
+    model = skeleton(STACKS[family.stack], Config(**fields), len(stored))
     weights = {name: family.convert(name, parameter.shape, tensors) for name, parameter in model.named_parameters()}
     surplus = [name for name in tensors if not re.fullmatch(family.unused, name)]
     if surplus:

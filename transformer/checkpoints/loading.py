@@ -7,11 +7,13 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from ..families import sentence
+from ..families.fields import Description
+from ..families.origin import TOKENIZER_FILES, origin_in
 from ..nn.model import Model
 from ..nn.saving import FORMAT
 from ..storage import CheckpointError, Source, read_json
-from . import hub_format, native, sentence
-from .fields import Description
+from . import hub_format, native
 from .files import folder_with, read_hub_tensors
 
 _DESCRIPTIONS = ("config.json", "generation_config.json", "tokenizer_config.json", hub_format.ADAPTER, *sentence.FILES)
@@ -49,7 +51,7 @@ def load(
     revision: str | None = None,
     ignore: Collection[str] = (),
 ) -> Any:
-    """An Encoder, Decoder or EncoderDecoder in eval mode, from a GPT-2, BERT, T5 or Llama checkpoint or from `save`.
+    """An Encoder, Decoder or EncoderDecoder in eval mode, from a checkpoint of a known family or from `save`.
 
     By default a model from `save` keeps its dtype. Any other is float32, or on a GPU bfloat16 if stored so.
     `revision` is a branch, tag or commit on the hub. A field that would be refused is skipped if `ignore` names it.
@@ -62,13 +64,17 @@ def load(
     with _naming(source):
         description = read_json(folder / "config.json")
         if description.get("format") == FORMAT:
-            return _fill(*native.read(folder_with(source, revision, *_WEIGHTS), description), device, dtype)
+            return _fill(
+                *native.read(folder_with(source, revision, *_WEIGHTS, "tokenizer.json"), description), device, dtype
+            )
 
         family = hub_format.family_of(description)
         if dtype is torch.float16 and family.overflows_float16:
             raise CheckpointError("this family's activations overflow float16; use bfloat16 or float32")
         fields = hub_format.config_fields(family, Description(folder, {ignore} if isinstance(ignore, str) else ignore))
-        model, weights = hub_format.convert(family, fields, read_hub_tensors(folder_with(source, revision, *_WEIGHTS)))
+        folder = folder_with(source, revision, *_WEIGHTS, *TOKENIZER_FILES)
+        model, weights = hub_format.convert(family, fields, read_hub_tensors(folder))
+        model.origin = origin_in(folder, description)
     if dtype is None:
         keeps_bfloat16 = device.type == "cuda" and weights["embedding.weight"].dtype is torch.bfloat16
         dtype = torch.bfloat16 if keeps_bfloat16 else torch.float32

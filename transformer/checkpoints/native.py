@@ -7,9 +7,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..families.origin import Origin
 from ..nn.config import Config
 from ..nn.model import Model
-from ..nn.saving import VERSION, check_fit
+from ..nn.saving import VERSION, check_fit, tokenizer_path
 from ..nn.stacks import Decoder, Encoder, EncoderDecoder
 from ..storage import CheckpointError, read_json
 from .files import read_tensors
@@ -30,16 +31,19 @@ def skeleton(stack: Callable[[Config], Model], config: Config, n_tensors: int) -
 
 def read(folder: Path, description: dict[str, Any]) -> tuple[Model, dict[str, Tensor]]:
     """A model without weights, and the weights for it."""
-    if (version := description.get("version")) != VERSION:
+    # Version 2 only added fields, whose defaults are what version 1 meant.
+    if (version := description.get("version")) not in range(1, VERSION + 1):
         raise CheckpointError(
-            f"the format version is {version}, but this release reads {VERSION}: upgrade tritonformer"
+            f"the format version is {version}, but this release reads 1 to {VERSION}: upgrade tritonformer"
         )
     try:
-        weights = read_tensors(folder, description["weights"])
+        weights, tokenizer = read_tensors(folder, description["weights"]), tokenizer_path(folder, description)
+        files = {"tokenizer.json": tokenizer.read_bytes()} if tokenizer.exists() else {}
     except (FileNotFoundError, RuntimeError):  # the second is torch's, which opens the file again to map it
         if (newer := read_json(folder / "config.json")) == description:
             raise
         return read(folder, newer)  # a save has switched to other weights meanwhile
     model = skeleton(STACKS[description["stack"]], Config(**description["config"]), len(weights))
     check_fit(model, weights)
+    model.origin = Origin(dict(description.get("notes", {})), files)
     return model, weights

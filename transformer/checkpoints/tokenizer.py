@@ -4,12 +4,10 @@ from pathlib import Path
 
 from tokenizers import Tokenizer, normalizers
 
+from ..families.origin import TOKENIZER_FILES, VOCABULARIES
 from ..nn import saving
 from ..storage import CheckpointError, Source, existing, read_optional_json
 from .files import folder_with
-
-_VOCABULARIES = ("tokenizer.json", "vocab.txt", "vocab.json", "spiece.model", "tokenizer.model")
-_SETTINGS = ("config.json", "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json", "merges.txt")
 
 
 def _as_saved(path: Path) -> Tokenizer:
@@ -24,8 +22,8 @@ def _as_in_transformers(folder: Path) -> Tokenizer:
     """Its tokenizer classes overrule parts of tokenizer.json, and can do without it."""
     from transformers import AutoTokenizer  # slow to import
 
-    if not any((folder / name).exists() for name in _VOCABULARIES):  # it would make an empty one
-        raise FileNotFoundError(f"{folder} has no tokenizer: none of {', '.join(_VOCABULARIES)}")
+    if not any((folder / name).exists() for name in VOCABULARIES):  # it would make an empty one
+        raise FileNotFoundError(f"{folder} has no tokenizer: none of {', '.join(VOCABULARIES)}")
     try:
         return AutoTokenizer.from_pretrained(folder, trust_remote_code=False).backend_tokenizer
     except Exception as error:
@@ -34,7 +32,7 @@ def _as_in_transformers(folder: Path) -> Tokenizer:
 
 def load_tokenizer(hub_name_or_folder: Source, *, revision: str | None = None) -> Tokenizer:
     """A `tokenizers.Tokenizer` that gives AutoTokenizer's ids, and neither pads nor truncates."""
-    folder = folder_with(hub_name_or_folder, revision, *_VOCABULARIES, *_SETTINGS, "sentence_bert_config.json")
+    folder = folder_with(hub_name_or_folder, revision, *TOKENIZER_FILES, "config.json", "sentence_bert_config.json")
     description = read_optional_json(folder / "config.json")
     if description.get("format") == saving.FORMAT or not (description or (folder / "tokenizer_config.json").exists()):
         tokenizer = _as_saved(saving.tokenizer_path(folder, description))

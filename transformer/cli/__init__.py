@@ -5,6 +5,7 @@ import sys
 import typer
 
 from .attend import attend
+from .chat import chat
 from .check import check
 from .fill import fill
 from .generate import generate
@@ -14,7 +15,7 @@ from .tune import tune
 app = typer.Typer(
     help="Check and tune the Triton kernels, and run checkpoints on them.", no_args_is_help=True, add_completion=False
 )
-for command in (check, tune, generate, fill, attend):
+for command in (check, tune, generate, chat, fill, attend):
     app.command()(command)
 
 

@@ -1,5 +1,6 @@
 """tritonformer fill"""
 
+import re
 from typing import Annotated
 
 import torch
@@ -8,11 +9,12 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
+from ..families.origin import mask_token_of
 from ..ops import backends
 from .runtime import Backend, BackendOption, ModelOption, encode, open_model, what_runs
 from .terminal import printable, report
 
-MASK = "[MASK]"
+MASKS = re.compile(r"\[MASK]|<mask>")  # either serves for any model
 
 
 def fill(
@@ -22,13 +24,13 @@ def fill(
     top_k: Annotated[int, typer.Option(min=1, help="How many words to list.")] = 5,
 ) -> None:
     """List the likeliest words for each \\[MASK] in TEXT."""
-    if MASK not in text:
-        raise ValueError(f"the text has no {MASK} to fill")
+    if not MASKS.search(text):
+        raise ValueError("the text has no [MASK] to fill")
     stack, tokenizer = open_model(model, backend)
-    mask_id = tokenizer.token_to_id(MASK)
-    if stack.config.head != "masked_token" or mask_id is None:
+    own_mask = mask_token_of(tokenizer)
+    if stack.config.head != "masked_token" or own_mask is None:
         raise ValueError(f"{model} does not predict masked tokens")
-    ids = encode(tokenizer, text, stack.device)
+    ids, mask_id = encode(tokenizer, MASKS.sub(own_mask, text), stack.device), tokenizer.token_to_id(own_mask)
     with backends.backend(backend.value), torch.no_grad():
         shares = stack(ids).logits[ids == mask_id].float().softmax(-1)
         report(f"{model}, with {what_runs(stack.device)}")

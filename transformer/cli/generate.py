@@ -1,8 +1,8 @@
 """tritonformer generate"""
 
 from collections.abc import Iterable, Iterator
-from itertools import chain
-from typing import Annotated
+from itertools import chain, tee
+from typing import Annotated, Any
 
 import torch
 import typer
@@ -13,6 +13,16 @@ from ..nn.stacks import Decoder
 from ..ops import backends
 from .runtime import Backend, BackendOption, ModelOption, encode, open_model, what_runs
 from .terminal import printable, report
+
+TopKOption = Annotated[int | None, typer.Option(help="Sample among this many likeliest tokens.")]
+TopPOption = Annotated[float | None, typer.Option(help="Sample among the likeliest that add up to this.")]
+PenaltyOption = Annotated[float | None, typer.Option(help="Above 1, makes earlier tokens less likely.")]
+SeedOption = Annotated[int | None, typer.Option(min=0, max=2**63, help="Makes sampling repeatable.")]
+
+
+def generator_of(seed: int | None) -> torch.Generator:
+    generator = torch.Generator()
+    return generator.manual_seed(generator.seed() if seed is None else seed)
 
 
 def text_of(tokens: Iterable[int], tokenizer: Tokenizer) -> Iterator[str]:
@@ -41,23 +51,25 @@ def generate(
     backend: BackendOption = Backend.auto,
     max_new_tokens: int = 40,
     temperature: Annotated[float, typer.Option(help="0 always takes the likeliest token.")] = 0.0,
-    top_k: Annotated[int | None, typer.Option(help="Sample among this many likeliest tokens.")] = None,
-    top_p: Annotated[float | None, typer.Option(help="Sample among the likeliest that add up to this.")] = None,
-    seed: Annotated[int | None, typer.Option(min=0, max=2**63, help="Makes sampling repeatable.")] = None,
+    top_k: TopKOption = None,
+    top_p: TopPOption = None,
+    repetition_penalty: PenaltyOption = None,
+    seed: SeedOption = None,
 ) -> None:
     """Continue PROMPT with a decoder, or answer it with an encoder-decoder."""
     stack, tokenizer = open_model(model, backend)
     if not isinstance(stack, Generative):
         raise ValueError(f"{model} is an encoder, which cannot generate; try `tritonformer fill`")
     ids = encode(tokenizer, prompt, stack.device)
-    generator = torch.Generator()
-    generator.manual_seed(generator.seed() if seed is None else seed)
+    options: dict[str, Any] = {"temperature": temperature, "top_k": top_k, "top_p": top_p}
+    options |= {"repetition_penalty": repetition_penalty, "generator": generator_of(seed)}
 
     with backends.backend(backend.value):
-        tokens = stack.stream(
-            ids, max_new_tokens=max_new_tokens, temperature=temperature, top_k=top_k, top_p=top_p, generator=generator
-        )
+        tokens, again = tee(map(int, stack.stream(ids, max_new_tokens=max_new_tokens, **options)))
         report(f"{model}, with {what_runs(stack.device)}")
-        for text in text_of(map(int, chain(ids[0], tokens) if isinstance(stack, Decoder) else tokens), tokenizer):
+        for text in text_of(chain(ids[0].tolist(), tokens) if isinstance(stack, Decoder) else tokens, tokenizer):
             print(printable(text), end="", flush=True)
     print()
+    new = list(again)
+    if new and not tokenizer.decode(new).strip() and "chat_template" in stack.origin.notes:
+        report("the model ended at once. It is an instruct model: ask it through `tritonformer chat`", "yellow")

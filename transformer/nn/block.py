@@ -55,8 +55,8 @@ def _fused_start(norm: Any, layer: Any, x: Tensor, residual: Tensor | None) -> N
     ups, gates = plain_linear(up), (None, None) if gate is None else plain_linear(gate)
     if ups is None or gates is None or not (is_centred or is_plain(norm, RMSNorm)):
         return None
-    shift = norm.bias if is_centred else None
-    call = NormedProjection(x, residual, norm.weight, shift, *ups, *gates, float(norm.eps), is_centred, activation)
+    tensors = x, residual, norm.weight, norm.bias if is_centred else None, ups[0], ups[1], gates[0], gates[1]
+    call = NormedProjection(*tensors, float(norm.eps), is_centred, activation)
     return call if call.suits_kernel() else None
 
 

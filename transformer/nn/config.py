@@ -79,10 +79,10 @@ _SWITCHES = (
     *("attention_bias", "gated", "ffn_bias", "pre_norm", "norm_gain", "norm_bias", "embedding_norm"),
     *("tie_embeddings", "pooler", "normalize_embedding", "output_bias", "qk_norm"),
 )
-_DROPOUTS = ("dropout", "attention_dropout", "ffn_dropout", "embedding_dropout", "head_dropout")
+DROPOUTS = ("dropout", "attention_dropout", "ffn_dropout", "embedding_dropout", "head_dropout")
 _RULES: dict[str, tuple[Callable[[Any], bool], str]] = {
     **dict.fromkeys(_SWITCHES, (lambda value: value in (True, False, None), "True or False")),
-    **dict.fromkeys(_DROPOUTS, (lambda value: _is_number(value, 0) and value <= 1, "between 0 and 1")),
+    **dict.fromkeys(DROPOUTS, (lambda value: _is_number(value, 0) and value <= 1, "between 0 and 1")),
     "attention_scale": (lambda value: value is None or _is_number(value), "a number or None"),
     "norm_eps": (lambda value: _is_number(value, 0), "a number of at least 0"),
     "logit_scale": (_is_number, "a number"),
@@ -202,6 +202,12 @@ class Config:
     @property
     def output_has_bias(self) -> bool:
         return self.attention_bias if self.output_bias is None else self.output_bias
+
+    def head_for(self, causal: bool) -> str:
+        return self.head or ("next_token" if causal and self.vocab_size else "none")
+
+    def pooling_for(self, causal: bool) -> str:
+        return self.pooling or ("last" if causal else "mean")
 
     def window_of(self, layer: int) -> int | None:
         return self.window if self.windowed_layers is None or layer in self.windowed_layers else None

@@ -95,6 +95,7 @@ class Generation:
         self.modes = Modes(model, lengths.device)
         # A replay would skip hooks, and a capture cannot hold one that reads from the device.
         self.cuda_graph = cuda_graph and _can_replay(model) and not any(map(is_hooked, model.modules()))
+        self.next_logits: Callable[[Tensor], Tensor]
         with self.modes.entered():
             logits, self.next_logits = (start or model.start_decoding)(input_ids, layout, lengths, longest, n_new)
         pad_token = model.config.pad_token_id

@@ -62,7 +62,7 @@ class Pooling(nn.Module):
 
     def __init__(self, config: Config, causal: bool) -> None:
         super().__init__()
-        self.mode = config.pooling or ("last" if causal else "mean")
+        self.mode = config.pooling_for(causal)
         self.normalize = config.normalize_embedding
         self.pooler = nn.Linear(config.width, config.width) if config.pooler else None
         self.activate = nn.Tanh() if config.pooler_activation == "tanh" else nn.ReLU()

@@ -1,22 +1,22 @@
 """What the three stacks share: token embeddings, a head, initialisation, and their output."""
 
 from os import PathLike
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 import torch
+from tokenizers import Tokenizer
 from torch import Tensor, nn
 
+from ..families.origin import Origin
 from ..ops.attention import attends_on_kernels
 from ..ops.checks import check_tensor, check_values
 from .block import Block
 from .config import Config
+from .exporting import save_pretrained
 from .heads import Results, VocabularyHead, make_head
 from .layout import Layout
 from .saving import save
 from .trunk import Trunk
-
-if TYPE_CHECKING:
-    from tokenizers import Tokenizer
 
 
 class Output(NamedTuple):
@@ -35,6 +35,8 @@ class Output(NamedTuple):
 
 
 class Model(nn.Module):
+    origin = Origin({}, {})  # `load` gives a model its own
+
     def __init__(self, config: Config, trunks: dict[str, Trunk], causal: bool) -> None:
         super().__init__()
         self.config = config
@@ -42,7 +44,7 @@ class Model(nn.Module):
         self.token_types = None if config.n_token_types is None else nn.Embedding(config.n_token_types, config.width)
         for name, trunk in trunks.items():
             self.add_module(name, trunk)
-        kind = config.head or ("next_token" if causal and config.vocab_size else "none")
+        kind = config.head_for(causal)
         if kind == "next_token" and not causal:
             raise ValueError("an Encoder sees the next token, so it cannot have the next_token head")
         # An encoder-decoder's labels already line up with its decoder's inputs.
@@ -81,10 +83,20 @@ class Model(nn.Module):
             if isinstance(trunk, Trunk):
                 trunk.recompute_blocks = enabled
 
-    def save(self, folder: str | PathLike[str], tokenizer: "Tokenizer | None" = None) -> None:
+    def save(self, folder: str | PathLike[str], tokenizer: Tokenizer | None = None) -> None:
         """Write the model, and `tokenizer` if given, for `load`. An earlier save stays whole until this one is."""
-        stack = next(kind for kind in type(self).__mro__ if kind.__module__ == f"{__package__}.stacks")  # no subclass
-        save(self, stack, self.config, folder, tokenizer)
+        save(self, self._stack(), folder, tokenizer)
+
+    def save_pretrained(self, folder: str | PathLike[str], tokenizer: Tokenizer | None = None) -> None:
+        """Write the model in transformers' format, with `tokenizer` or else that of the checkpoint that it came from.
+
+        A model that no family can express is refused. An earlier model in the folder stays whole until this one is.
+        """
+        save_pretrained(self, self._stack(), folder, tokenizer)
+
+    def _stack(self) -> type:
+        """Ours, of which the model's class may be a subclass."""
+        return next(kind for kind in type(self).__mro__ if kind.__module__ == f"{__package__}.stacks")
 
     def attends_on_kernels(self) -> bool:
         return attends_on_kernels(next(self.parameters()), self.config.size_of_head)

@@ -5,30 +5,22 @@ them all. Whatever config.json does not name is left over, and is cleared away.
 """
 
 import dataclasses
-import json
 import os
 import re
-import shutil
 import uuid
-from contextlib import suppress
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
-from filelock import FileLock
-from safetensors import SafetensorError
-from safetensors.torch import save_file
+from tokenizers import Tokenizer
 from torch import Tensor, nn
 
 from ..storage import CheckpointError, Source, read_optional_json
+from ..writing import Files, drafted, json_bytes, saving_to
 from .config import Config
 
-if TYPE_CHECKING:
-    from tokenizers import Tokenizer
-
-FORMAT, VERSION = "tritonformer", 1
+FORMAT, VERSION = "tritonformer", 2
 _TAGGED = re.compile(r"model-[0-9a-f]{12}\.(safetensors|tokenizer\.json)")
-_DRAFTS, _LOCK = ".saving", ".saving.lock"
 
 
 def check_fit(model: nn.Module, weights: dict[str, Tensor]) -> None:
@@ -44,8 +36,10 @@ def check_fit(model: nn.Module, weights: dict[str, Tensor]) -> None:
             )
 
 
-def _weights_of(model: nn.Module, fresh: nn.Module) -> dict[str, Tensor]:
+def weights_of(model: nn.Module, stack: type, config: Config) -> dict[str, Tensor]:
     """Checked against a fresh model, so that what cannot be loaded is never written."""
+    with torch.device("meta"):
+        fresh = stack(config)
     state = {name.replace("._orig_mod", ""): tensor for name, tensor in model.state_dict().items()}  # compiled blocks
     if any(type(tensor) is not Tensor for tensor in state.values()):
         raise CheckpointError(
@@ -83,41 +77,19 @@ def _tidy(folder: Path) -> None:
     for path in folder.iterdir():
         if _TAGGED.fullmatch(path.name) and path.name != description.get("weights"):
             path.unlink()
-    shutil.rmtree(folder / _DRAFTS, ignore_errors=True)
 
 
-def _write(folder: Path, weights_name: str, weights: dict[str, Tensor], texts: dict[str, str]) -> None:
-    """The last of `texts` goes into place last."""
-    drafts = folder / _DRAFTS
-    drafts.mkdir()
-    save_file(weights, drafts / weights_name)
-    for name, text in texts.items():
-        (drafts / name).write_text(text, encoding="utf-8")
-    shutil.copymode(drafts / "config.json", drafts / weights_name)  # safetensors makes its file private
-    for name in (weights_name, *texts):
-        with (drafts / name).open("r+b") as file:
-            os.fsync(file.fileno())
-        os.replace(drafts / name, folder / name)
-
-
-def save(model: nn.Module, stack: type, config: Config, destination: Source, tokenizer: "Tokenizer | None") -> None:
+def save(model: Any, stack: type, destination: Source, tokenizer: Tokenizer | None) -> None:
     folder = Path(destination).expanduser()
     check_destination(folder)
-    with torch.device("meta"):
-        fresh = stack(config)
-    weights, stem = _weights_of(model, fresh), f"model-{uuid.uuid4().hex[:12]}"
+    weights, stem = weights_of(model, stack, model.config), f"model-{uuid.uuid4().hex[:12]}"
     description = {"format": FORMAT, "version": VERSION, "stack": stack.__name__, "weights": f"{stem}.safetensors"}
-    texts = {} if tokenizer is None else {f"{stem}.tokenizer.json": tokenizer.to_str()}
-    texts["config.json"] = json.dumps(description | {"config": dataclasses.asdict(config)}, indent=2) + "\n"
-
-    folder.mkdir(parents=True, exist_ok=True)
-    with FileLock(folder / _LOCK):  # or one save would clear away another's files
-        _tidy(folder)
-        try:
-            _write(folder, f"{stem}.safetensors", weights, texts)
-        except (OSError, SafetensorError) as error:
-            raise OSError(f"cannot save to {folder}, and any earlier model there is unchanged: {error}") from error
-        finally:
-            _tidy(folder)
-            with suppress(PermissionError):  # Windows removes no open file
-                (folder / _LOCK).unlink()
+    description |= {"config": dataclasses.asdict(model.config), "notes": dict(model.origin.notes)}
+    files: Files = {f"{stem}.safetensors": weights}
+    if tokenizer is not None:
+        files[f"{stem}.tokenizer.json"] = tokenizer.to_str().encode()
+    files["config.json"] = json_bytes(description)
+    with saving_to(folder, _tidy):
+        drafts = drafted(folder, files)
+        for name in files:  # config.json last
+            os.replace(drafts / name, folder / name)

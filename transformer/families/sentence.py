@@ -1,6 +1,7 @@
 """What sentence-transformers does around an encoder, if the checkpoint is one of theirs."""
 
 from pathlib import Path
+from typing import Any
 
 from ..storage import CheckpointError, read_json
 from .fields import Description, Fields, Known
@@ -58,3 +59,18 @@ def sentence_fields(description: Description, context: int) -> Fields:
     )
     fields = {"pooler": False, "pooling": _pooling_mode(pooling), "normalize_embedding": bool(normalize)}
     return fields | {"context": min(limit or context, context)}
+
+
+def sentence_files(ours: Fields, lower_case: bool) -> dict[str, Any]:
+    """The JSON files that `sentence_fields` reads, by name."""
+    kinds = ["Transformer", "Pooling", *["Normalize"] * bool(ours["normalize_embedding"])]
+    modules = [
+        {"idx": n, "name": str(n), "path": f"{n}_{kind}" if n else "", "type": f"sentence_transformers.models.{kind}"}
+        for n, kind in enumerate(kinds)
+    ]
+    modes = {f"pooling_mode_{switch}": _MODES.get(switch) == ours["pooling"] for switch in _SWITCHES}
+    return {
+        "modules.json": modules,
+        "sentence_bert_config.json": {"max_seq_length": ours["context"], "do_lower_case": lower_case},
+        "1_Pooling/config.json": {"word_embedding_dimension": ours["width"]} | modes,
+    }
