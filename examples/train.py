@@ -216,7 +216,7 @@ def main(
     text, values = read_text(file), (model, steps, batch_size, length, learning_rate, width, layers, seed)
     digest = hashlib.sha256(text.encode()).hexdigest()
     given: dict[str, Any] = {name: value for name, value in zip(Run._fields, values, strict=True) if value is not None}
-    state = read_state(out, given, digest) if resume else {"run": {}, "step": 0}
+    state: dict[str, Any] = read_state(out, given, digest) if resume else {"run": {}, "step": 0}
     run, done = Run(**state["run"] | given), state["step"]
     steps, batch_size, length = run.steps, run.batch_size, run.length
 

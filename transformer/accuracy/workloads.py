@@ -380,7 +380,7 @@ _PATHS: dict[str, Workload] = {
         Maker.loss, dtype=torch.bfloat16, n_classes=203, label_smoothing=0.1, softcap=2.0, logit_scale=1.5, z_loss=0.01
     ),
     "rotary": partial(Maker.rotary, size=64),
-    "rotary in part": partial(Maker.rotary, size=80),
+    "partial rotary": partial(Maker.rotary, size=80),
     "gated activation": Maker.gating,
 }
 
