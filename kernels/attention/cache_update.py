@@ -6,7 +6,7 @@ import triton.language as tl
 
 from ..configs import ceil_div, entry_point, next_power_of_2, options
 from ..tiles import Matrix, addresses, narrow
-from .call import CacheUpdate
+from .call import CacheUpdate, count_slots
 from .params import Table, look_up
 from .seqlen import Heads, SeqlenInfo, Sequences, key_addresses, seqlen_info, sequences_of
 
@@ -102,7 +102,7 @@ def update_cache(results: tuple[torch.Tensor, torch.Tensor], update: CacheUpdate
     sequences = sequences_of(
         k_cache, cache_lengths=update.cache_lengths, cache_rows=update.cache_rows, block_table=update.block_table
     )
-    n_slots = k_cache.shape[2] * (1 if update.block_table is None else update.block_table.shape[1])
+    n_slots = count_slots(k_cache, update.block_table)
     n_tokens, most_heads = (max(n_new, 1), n_kv_heads) if cos is None else (max(n_new, n_queries, 1), n_heads)
     n_positions, half = (0, 1) if cos is None else cos.shape
     cols = next_power_of_2(max(size, v_size))

@@ -5,6 +5,11 @@ from typing import Annotated, NamedTuple
 from torch import Tensor
 
 
+def count_slots(k: Tensor, block_table: Tensor | None) -> int:
+    """The length of the scores' key axis."""
+    return k.shape[2] if block_table is None else k.shape[2] * block_table.shape[1]
+
+
 class AttentionCall(NamedTuple):
     """`mask` and `bias` are 4-D. Key j is in the band if p − left ≤ j ≤ p + right."""
 
@@ -43,8 +48,7 @@ class AttentionCall(NamedTuple):
 
     @property
     def n_slots(self) -> int:
-        """The length of the scores' key axis."""
-        return self.k.shape[2] if self.block_table is None else self.k.shape[2] * self.block_table.shape[1]
+        return count_slots(self.k, self.block_table)
 
     @property
     def is_masked(self) -> bool:

@@ -87,9 +87,9 @@ def _config(
 
 def _variant(call: AttentionCall) -> str:
     """Options that work on every score need room, so they have their own variant in the tables."""
-    if call.q.dtype is torch.float32:
-        return "float"
-    return "half_with_options" if call.is_masked or call.changes_scores or call.seed is not None else "half"
+    variant = configs.variant_of(call.q.dtype)
+    has_options = call.is_masked or call.changes_scores or call.seed is not None
+    return "half_with_options" if variant == "half" and has_options else variant
 
 
 def config_for(kernel: str, call: AttentionCall) -> Config:

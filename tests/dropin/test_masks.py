@@ -31,7 +31,7 @@ def random_mask_options(rng):
     n_queries, kv_offset, padding = n_slots, 0, None
     shift = 0
     if rng.random() < 0.3:
-        documents = (torch.rand(2, n_slots) < 0.3).cumsum(1).to(DEVICE)
+        documents = (torch.rand(2, n_slots) < 0.3).cumsum(1).to(DEVICE) % rng.choice((2, 99))
         function = theirs.and_masks(function, theirs.packed_sequence_mask_function(documents))
     else:
         n_queries, kv_offset = rng.choice((n_slots, rng.randint(2, n_slots))), rng.choice((0, 3))

@@ -1,6 +1,7 @@
 """Reading our own format, which nn/saving.py writes."""
 
 from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -29,6 +30,13 @@ def skeleton(stack: Callable[[Config], Model], config: Config, n_tensors: int) -
         return stack(config)
 
 
+def _tokenizer_file(folder: Path, description: dict[str, Any]) -> dict[str, bytes]:
+    for path in (tokenizer_path(folder, description), folder / "tokenizer.json"):  # a save may be renaming it
+        with suppress(FileNotFoundError):
+            return {"tokenizer.json": path.read_bytes()}
+    return {}
+
+
 def read(folder: Path, description: dict[str, Any]) -> tuple[Model, dict[str, Tensor]]:
     """A model without weights, and the weights for it."""
     # Version 2 only added fields, whose defaults are what version 1 meant.
@@ -37,13 +45,12 @@ def read(folder: Path, description: dict[str, Any]) -> tuple[Model, dict[str, Te
             f"the format version is {version}, but this release reads 1 to {VERSION}: upgrade tritonformer"
         )
     try:
-        weights, tokenizer = read_tensors(folder, description["weights"]), tokenizer_path(folder, description)
-        files = {"tokenizer.json": tokenizer.read_bytes()} if tokenizer.exists() else {}
+        weights = read_tensors(folder, description["weights"])
     except (FileNotFoundError, RuntimeError):  # the second is torch's, which opens the file again to map it
         if (newer := read_json(folder / "config.json")) == description:
             raise
         return read(folder, newer)  # a save has switched to other weights meanwhile
     model = skeleton(STACKS[description["stack"]], Config(**description["config"]), len(weights))
     check_fit(model, weights)
-    model.origin = Origin(dict(description.get("notes", {})), files)
+    model.origin = Origin(dict(description.get("notes", {})), _tokenizer_file(folder, description))
     return model, weights

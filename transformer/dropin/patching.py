@@ -3,6 +3,7 @@
 import threading
 from typing import Any
 
+import torch
 import torch.nn.functional as F
 from torch import Tensor
 
@@ -22,7 +23,8 @@ def scaled_dot_product_attention(
     is_ours = all(is_ordinary(x) or x.is_nested for x in (query, key, value))
     is_ours = is_ours and attends_on_kernels(query, max(query.size(-1), value.size(-1)))
     # A CausalBias no longer knows torch's own function, which it looks up by this name.
-    attend: Any = sdpa.scaled_dot_product_attention if is_ours or hasattr(attn_mask, "variant") else _replaced
+    is_ours = is_ours or hasattr(attn_mask, "variant")
+    attend: Any = sdpa.scaled_dot_product_attention if is_ours else torch._C._nn.scaled_dot_product_attention
     return attend(query, key, value, attn_mask, *args, **kwargs)
 
 

@@ -149,8 +149,8 @@ class Family:
             name: part.T if part.dim() == 2 and re.search(self.transposed, parameter) else part
             for name, part in zip(names, parts, strict=True)
         }
-        tensors |= {self.aliases[name]: tensors[name] for name in names if name in self.aliases}
+        tensors |= {self.aliases[name]: tensors[name].clone() for name in names if name in self.aliases}
         return {
-            (self.prefix if has_head and not re.match(self.outside, name) else "") + name: part
+            (self.prefix if has_head and not re.match(self.outside, name) else "") + name: part.contiguous()
             for name, part in tensors.items()
         }

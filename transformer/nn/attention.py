@@ -115,7 +115,8 @@ class SelfAttention(_Attention):
         if context.cos_sin is not None:
             cos, sin = context.cos_sin[..., : q.shape[3] // 2].unbind(1)
         if self.q_norm is not None and self.k_norm is not None:
-            if cos is not None and is_plain(self.q_norm, RMSNorm) and is_plain(self.k_norm, RMSNorm):
+            norms = self.q_norm, self.k_norm
+            if cos is not None and all(is_plain(each, RMSNorm) and each.eps == self.config.norm_eps for each in norms):
                 gains = self.q_norm.weight, self.k_norm.weight, self.config.norm_eps
             else:
                 q, k = (

@@ -53,7 +53,7 @@ def _fused_start(norm: Any, layer: Any, x: Tensor, residual: Tensor | None) -> N
         return None
     up, gate, activation = layer.first_stage()
     ups, gates = plain_linear(up), (None, None) if gate is None else plain_linear(gate)
-    if ups is None or gates is None or not (is_centred or is_plain(norm, RMSNorm)):
+    if ups is None or gates is None or not (is_centred or is_plain(norm, RMSNorm)) or norm.eps is None:
         return None
     tensors = x, residual, norm.weight, norm.bias if is_centred else None, ups[0], ups[1], gates[0], gates[1]
     call = NormedProjection(*tensors, float(norm.eps), is_centred, activation)

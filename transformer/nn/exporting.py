@@ -7,7 +7,6 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
-import torch
 from tokenizers import Tokenizer
 from torch import Tensor
 
@@ -160,11 +159,9 @@ def _tokenizer_files(tokenizer: Tokenizer | None, ours: Fields, model_type: str,
 
 
 def _their_weights(weights: dict[str, Tensor], family: Family, ours: Fields) -> dict[str, Tensor]:
-    has_head, tensors = ours["head"] not in ("none", "embedding"), {}
-    for name, tensor in weights.items():
-        for their_name, part in family.convert_back(name, tensor, ours, has_head).items():
-            tensors[their_name] = part.to("cpu", copy=True, memory_format=torch.contiguous_format)
-    return tensors
+    has_head = ours["head"] not in ("none", "embedding")
+    converted = (family.convert_back(name, tensor, ours, has_head) for name, tensor in weights.items())
+    return {name: tensor for tensors in converted for name, tensor in tensors.items()}
 
 
 def _check_destination(folder: Path) -> None:

@@ -5,6 +5,7 @@ from typing import NamedTuple
 import numpy as np
 from torch import Tensor
 
+from ..kernels.attention.call import count_slots
 from ..reference import CuSeqlens
 from .checks import check_tensor
 from .launching import is_traced
@@ -81,7 +82,6 @@ def check_sequences(q: Tensor, k: Tensor, sequences: Sequences) -> tuple[int, in
         check_tensor(name, tensor, q, "integer", (n_sequences,))
     if table is not None:
         _check_pages(table, k, q, n_sequences, lengths)
-        return n_sequences, k.shape[2] * table.shape[1]
-    if cu_seqlens_k is rows is None and k.shape[0] != n_sequences:
+    elif cu_seqlens_k is rows is None and k.shape[0] != n_sequences:
         raise ValueError(f"k and v must have a row for each of the {n_sequences} sequences, not {k.shape[0]} rows")
-    return n_sequences, k.shape[2]
+    return n_sequences, count_slots(k, table)

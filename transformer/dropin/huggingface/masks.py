@@ -23,7 +23,7 @@ class StructuredMask(Deferred):
         n_keys: one more than the last query's position among the keys, if the band depends on it.
         real: which keys are not padding, [B, 1, 1, S], or None if all are real.
         blind: which queries see no key, [B, 1, L, 1], or None if there are none.
-        cu_seqlens: where the documents start among the flattened tokens, if the host may count them.
+        cu_seqlens: where the documents start among the flattened tokens, if they are runs that the host may count.
     """
 
     def __init__(self, structure: Structure, n_keys: Any, real: Tensor | None, options: dict[str, Any]) -> None:
@@ -35,8 +35,9 @@ class StructuredMask(Deferred):
         self.structure, self.n_keys, self.dtype = structure, n_keys, options["dtype"]
         self.real = None if real is None else prepare_mask(real[:, None, None].clone())
         self.blind = None if real is None else _blind_queries(structure, n_keys, real, shape[2])
-        documents = structure.documents
-        self.cu_seqlens = offsets_of_runs(documents) if documents is not None and may_read(documents) else None
+        ids = structure.documents
+        are_runs = ids is not None and may_read(ids) and bool((ids[:, 1:] >= ids[:, :-1]).all())
+        self.cu_seqlens = offsets_of_runs(ids) if ids is not None and are_runs else None
 
     def to(self, *args: Any, **kwargs: Any) -> Any:
         """Its parts follow the queries to any device."""

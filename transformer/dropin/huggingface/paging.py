@@ -64,20 +64,33 @@ def _reads_pages(config: Any, batching: Any) -> bool:
     return has_kernels and is_plain and page_size >= LEAST_PAGE and page_size & (page_size - 1) == 0
 
 
+def _is_ours(config: Any) -> bool:
+    return config._attn_implementation == NAME
+
+
+def _needs_no_switch(manager: Any, model: Any, *_: Any, **__: Any) -> bool:
+    return _is_ours(model.config)
+
+
+def _keeps_block_table(config: Any, cb_config: Any, *_: Any, **__: Any) -> bool:
+    return _is_ours(config) and _reads_pages(config, cb_config)
+
+
 def _skip(owner: Any, name: str, when: Callable[..., bool]) -> None:
-    check = getattr(owner, name)
-    setattr(owner, name, wraps(check)(lambda *args, **kwargs: None if when(*args) else check(*args, **kwargs)))
+    """Nothing is done for a name that this release lacks."""
+
+    def unless_skipped(*args: Any, **kwargs: Any) -> Any:
+        return None if when(*args, **kwargs) else check(*args, **kwargs)
+
+    check: Any = getattr(owner, name, None)
+    if check is not None:
+        setattr(owner, name, wraps(check)(unless_skipped))
 
 
 def admit_to_continuous_batching() -> None:
     """It knows back ends, and which of them read pages, only by name. Others pass through these wrappers unchanged."""
     from transformers.generation.continuous_batching import ContinuousBatchingManager, initialization
 
-    def is_ours(config: Any) -> bool:
-        return config._attn_implementation == NAME
-
-    _skip(ContinuousBatchingManager, "switch_to_cb_friendly_attn", lambda _, model, *rest: is_ours(model.config))
-    for name in {"ensure_block_table_is_available", "ensure_decode_fast_path_is_available"} & vars(
-        initialization
-    ).keys():
-        _skip(initialization, name, lambda config, batching, *rest: is_ours(config) and _reads_pages(config, batching))
+    _skip(ContinuousBatchingManager, "switch_to_cb_friendly_attn", _needs_no_switch)
+    _skip(initialization, "ensure_block_table_is_available", _keeps_block_table)
+    _skip(initialization, "ensure_decode_fast_path_is_available", _keeps_block_table)  # its name in 5.17

@@ -14,7 +14,7 @@ class Structure(NamedTuple):
 
     left: int | None = None
     right: int | None = None
-    documents: Tensor | None = None  # [B, L], in runs
+    documents: Tensor | None = None  # [B, L]
 
 
 class _IndexingBySymbols(TorchFunctionMode):
@@ -44,7 +44,7 @@ def structure_of(mask_function: Callable[..., Any]) -> Structure | None:
     try:
         with _IndexingBySymbols():
             conditions = _conditions(mask_function(*inputs("row head query key")))
-    except (TypeError, AttributeError):  # an operation that no pattern has
+    except Exception:  # an operation that no pattern has
         return None
     found: dict[str, Any] = {}
     patterns = _patterns()
