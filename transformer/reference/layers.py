@@ -101,16 +101,14 @@ def cross_entropy(
         logits = logits * logit_scale
     if softcap is not None:
         logits = softcap * torch.tanh(logits / softcap)
-    losses = F.cross_entropy(
-        logits, classes, ignore_index=ignore_index, reduction="none", label_smoothing=label_smoothing
+    loss = F.cross_entropy(
+        logits, classes, ignore_index=ignore_index, reduction=reduction, label_smoothing=label_smoothing
     )
-    counted = classes != ignore_index
     if z_loss:
-        losses = losses + z_loss * logits.logsumexp(1).square()
-    losses = torch.where(counted, losses, 0)
-    if reduction == "none":
-        return losses.view(target.shape)
-    return losses.sum() / counted.sum() if reduction == "mean" else losses.sum()
+        counted = classes != ignore_index
+        terms = torch.where(counted, z_loss * logits.logsumexp(1).square(), 0)
+        loss = loss + (terms if reduction == "none" else terms.sum() / (counted.sum() if reduction == "mean" else 1))
+    return loss.view(target.shape) if reduction == "none" else loss
 
 
 def linear_cross_entropy(
