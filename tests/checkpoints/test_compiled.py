@@ -39,7 +39,7 @@ def run(dtype, backend):
         first, step = model.start_decoding(
             prompt, model.lay_out(prompt, None, None), lengths, prompt.shape[1], STEPS + 1
         )
-        logits = torch.cat([first, *(step(token[None]) for token in ids[0, -STEPS:])])
+        logits = torch.cat([first, *(step(token.view(1, 1)) for token in ids[0, -STEPS:])])
     results = states[0], torch.cat(states[1:]), logits.double().log_softmax(1)
     return [result.double().cpu().numpy() for result in results], work.launches
 
@@ -51,7 +51,8 @@ def test_distilgpt2_in_bfloat16_is_as_close_to_float32_as_the_naive_model_is(com
     ours, launches = compiler(run, torch.bfloat16, "triton")
     is_hopper = not torch.cuda.is_available() or torch.cuda.get_device_capability() == (9, 0)
     tiled = "attention_hopper_forward" if is_hopper else "attention_forward"
-    assert launches == {tiled: 6, "attention_decode": 18, "feed_forward_up": 24, "norm_forward": 52}
+    of_steps = {"attention_decode": 18, "attention_cache_update": 18, "normed_projection": 36}
+    assert launches == {tiled: 6, "feed_forward_up": 6, "norm_forward": 13 + STEPS} | of_steps
     errors = [
         [float(((each - right) ** 2).sum() ** 0.5) for each in pair]
         for right, *pair in zip(exact, ours, naive, strict=True)

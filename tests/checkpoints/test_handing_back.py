@@ -159,6 +159,13 @@ def test_the_tokenizer_goes_along(tmp_path, fields):
     assert (theirs("y x z<end>").input_ids, theirs.eos_token_id) == ([3, 2, 0, 1], 1)
 
 
+def test_a_tokenizer_that_was_saved_there_first_stays(tmp_path):
+    tiny(tf.Decoder).save_pretrained(tmp_path / "a", tokenizer_of("old"))
+    transformers.PreTrainedTokenizerFast(tokenizer_object=tokenizer_of("new")).save_pretrained(tmp_path / "b")
+    tf.load(tmp_path / "a").save_pretrained(tmp_path / "b")
+    assert tf.load_tokenizer(tmp_path / "b").decode([2]) == "new"
+
+
 def save_numbered(folder, n_layers):
     """Its tokenizer's last word is its number of layers."""
     tiny(tf.Decoder, n_layers=n_layers).save_pretrained(folder, tokenizer_of(str(n_layers)))

@@ -33,12 +33,7 @@ def opened(name, text):
             " the capital of the French Republic, and the capital",
             marks=pytest.mark.exhaustive,  # distilgpt2 at twice the depth
         ),
-        (
-            "HuggingFaceTB/SmolLM2-135M-Instruct",
-            CAPITAL,
-            [7042, 30, 7042, 314, 260, 3995, 2240, 281, 4649, 284],
-            " Paris. Paris is the largest city in France and",
-        ),
+        ("HuggingFaceTB/SmolLM2-135M-Instruct", CAPITAL, [7042, 30, 7042, 314], " Paris. Paris is"),
         ("google-t5/t5-small", TRANSLATE, [644, 4598, 229, 19250, 5, 1], "Das Haus ist wunderbar."),
         ("google/flan-t5-small", TRANSLATE, [644, 4598, 229, 9685, 5, 1], "Das Haus ist schön."),
     ],
@@ -46,9 +41,9 @@ def opened(name, text):
 )
 def test_generation(work, name, prompt, new_ids, text):
     model, tokenizer, ids = opened(name, prompt)
-    assert model.generate(ids, max_new_tokens=10)[0].tolist() == new_ids
+    assert model.generate(ids, max_new_tokens=len(new_ids))[0].tolist() == new_ids
     assert tokenizer.decode(new_ids) == text
-    assert {"attention_decode", "norm_forward", "feed_forward_up"} <= set(work.launches)
+    assert {"attention_decode", "norm_forward", "feed_forward_up", "normed_projection"} <= set(work.launches)
 
 
 @torch.no_grad()

@@ -100,7 +100,7 @@ def _compare(build, expectations):
 def _nudged(model):
     """By the last bit of each weight. If that changes its results, no comparison can tell anything."""
     for parameter in filter(torch.is_floating_point, model.parameters()):
-        parameter.mul_(1 + 1e-7 * torch.randn_like(parameter))
+        parameter.mul_(1 + 1e-7 * torch.randn(parameter.shape).to(parameter))
     return model
 
 

@@ -2,7 +2,6 @@
 
 import os
 
-import peft
 import pytest
 import torch
 import torch.distributed as dist
@@ -16,6 +15,7 @@ from tests.support import DEVICE, assert_close
 
 
 def fine_tune(name, folder, swapped, lora, packing):
+    peft = pytest.importorskip("peft")  # which brings accelerate, as Trainer needs
     model = eager_model(name)
     if lora:
         model = peft.get_peft_model(model, peft.LoraConfig(r=2, target_modules="all-linear", init_lora_weights=False))

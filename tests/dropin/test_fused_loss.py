@@ -2,7 +2,6 @@
 
 from unittest.mock import patch
 
-import peft
 import pytest
 import torch
 import torch.nn.functional as F
@@ -55,6 +54,7 @@ LOSSES = {
         True,
         lambda x, y: F.cross_entropy(2 * x.view(-1, 50), y.flatten(), reduction="none").square().mean(),
     ),
+    "chosen tokens": (True, lambda x, y: F.cross_entropy(x[y >= 0], y[y >= 0])),
     "weighted classes": (
         False,
         lambda x, y: F.cross_entropy(x.view(-1, 50), y.flatten(), weight=torch.ones_like(x[0, 0]).cumsum(0)),
@@ -77,6 +77,8 @@ def test_a_loss_of_the_users_own(work, name):
     "adapter", [{"target_modules": ["lm_head"]}, {"modules_to_save": ["lm_head"]}], ids=["lora", "copy"]
 )
 def test_an_adapted_head_is_called_in_chunks(adapter):
+    peft = pytest.importorskip("peft")
+
     def adapted(model):
         torch.manual_seed(1)
         return peft.get_peft_model(model, peft.LoraConfig(r=2, init_lora_weights=False, **adapter))
@@ -109,6 +111,7 @@ def test_ignored_labels_cost_nothing(n_counted):
 def test_the_logits_are_never_held(adapted):
     model = tf.swap(eager_model("llama", vocab_size=4096, tie_word_embeddings=False), fuse_loss=True)
     if adapted:
+        peft = pytest.importorskip("peft")
         model = peft.get_peft_model(model, peft.LoraConfig(r=2, target_modules=["lm_head"]))
     batch = labelled((32,) * 24)
     with TorchWork() as memory:

@@ -64,7 +64,7 @@ def test_a_model_that_looks_into_a_mask_finds_eagers():
     options["mask_function"] = theirs.sliding_window_causal_mask_function(2)
     mask, expected, inputs = make_mask(**options), theirs.eager_mask(**options), heads(6, 6)
     assert isinstance(mask, StructuredMask) and mask.to(DEVICE).contiguous() is mask and mask.computed is None
-    for use in (lambda m: expected + m, lambda m: 1 - m, lambda m: torch.cat([m, m]), lambda m: m[0].T.eq(0), len):
+    for use in (lambda m: expected + m, lambda m: 1 - m, lambda m: torch.cat([m, m]), lambda m: m[0].mT.eq(0), len):
         assert_close(use(mask), use(expected))
     mask[..., 0] = expected[..., 0] = 0
     out, _ = attention_forward(nn.Module(), *inputs.values(), mask)

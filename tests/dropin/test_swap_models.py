@@ -4,11 +4,9 @@ import copy
 import logging
 import pickle
 
-import peft
 import pytest
 import torch
 import transformers
-from accelerate.hooks import ModelHook, add_hook_to_module
 from torch import nn
 from transformers.models.llama import modeling_llama
 
@@ -74,9 +72,10 @@ def test_mixed_precision_keeps_each_modules_dtype(name, weights):
     assert results[0] == (pytest.approx(results[1][0], rel=0.01), results[1][1])
 
 
-def lora(model, targets="all-linear", **options):
+def lora(model):
+    peft = pytest.importorskip("peft")
     torch.manual_seed(1)
-    config = peft.LoraConfig(r=2, target_modules=targets, init_lora_weights=False, task_type="CAUSAL_LM", **options)
+    config = peft.LoraConfig(r=2, target_modules="all-linear", init_lora_weights=False, task_type="CAUSAL_LM")
     return peft.get_peft_model(model, config)
 
 
@@ -134,9 +133,9 @@ def test_copies_pickles_and_a_second_swap_stay_on_the_kernels(work):
 
 
 def test_modules_under_accelerates_device_hooks_move(work):
-    ours = eager_model("llama")
+    ours, hooks = eager_model("llama"), pytest.importorskip("accelerate.hooks")
     for module in (ours, *(each for each in ours.model.layers.modules() if list(each.parameters()))):
-        add_hook_to_module(module, ModelHook())
+        hooks.add_hook_to_module(module, hooks.ModelHook())
     assert_same_step(tf.swap(ours, fuse_loss=True), eager_model("llama"), labelled((4, 4)))
     assert [work.launches[each] for each in ("rotary", "norm_forward", "gated_activation")] == [4, 3, 2]
 

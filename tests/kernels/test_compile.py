@@ -28,6 +28,8 @@ QUICK = (
     "feed_forward half 512",
     "loss 1024 classes",
     "rotary",
+    "gated activation",
+    "step gated",
 )
 HOT = (
     "attention half 64",

@@ -12,7 +12,7 @@ from ..ops.attention import attends_on_kernels
 from ..ops.checks import check_tensor, check_values
 from .block import Block
 from .config import Config
-from .exporting import save_pretrained
+from .exporting.folder import save_pretrained
 from .heads import Results, VocabularyHead, make_head
 from .layout import Layout
 from .saving import save

@@ -117,8 +117,10 @@ class Logits(Deferred):
     view = reshape
 
     def __getitem__(self, index: Any) -> Any:
-        last = index[-1] if isinstance(index, tuple) and len(index) > 1 else None
-        keeps_classes = isinstance(last, slice) and last == slice(None)
+        if isinstance(index, tuple):
+            keeps_classes = len(index) > 1 and isinstance(index[-1], slice) and index[-1] == slice(None)
+        else:  # a mask of the tokens
+            keeps_classes = isinstance(index, Tensor) and index.dim() < self.ndim and self.ndim > 1
         return self._then(lambda x: x[index], keeps_classes, hidden=self.hidden[index] if keeps_classes else None)
 
     def float(self) -> Any:
@@ -151,6 +153,8 @@ def _settled(output: Any, head: _Head) -> Any:
 
     if isinstance(output, tuple):
         return tuple(settle(each) if isinstance(each, Logits) else each for each in output)
+    if not isinstance(output, dict):
+        return settle(output) if isinstance(output, Logits) else output
     changes = {name: settle(each) for name, each in output.items() if isinstance(each, Logits)}
     return type(output)(**dict(output.items()) | changes) if changes else output
 

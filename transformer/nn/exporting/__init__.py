@@ -1,0 +1,1 @@
+"""Writing transformers' format, from the families' mappings read backwards."""
