@@ -10,7 +10,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 from transformers import masking_utils as theirs
 
-from tests.dropin.families import assert_same_step, attention_calls, labelled, packed, step, twins
+from tests.dropin.families import FAMILIES, assert_same_step, attention_calls, labelled, packed, step, twins
 from tests.support import DEVICE, arange, assert_close, heads, leaves, padded_batch, randn, tensor
 from tritonformer import reference
 from tritonformer.dropin.huggingface.backend import attention_forward
@@ -91,7 +91,7 @@ BATCHES = {
 
 @pytest.mark.parametrize(
     ("name", "kind"),
-    [*(("mistral", kind) for kind in BATCHES), ("gemma2", "left padding"), ("modernbert", "one padding token")],
+    [*(("mistral", kind) for kind in BATCHES), *((name, "left padding") for name in FAMILIES if name != "mistral")],
 )
 def test_no_tensor_grows_with_the_square_of_the_length(monkeypatch, name, kind):
     """At 32k tokens, so the launches themselves are left out."""
@@ -99,7 +99,7 @@ def test_no_tensor_grows_with_the_square_of_the_length(monkeypatch, name, kind):
     model, batch = twins(name, max_position_embeddings=2**15)[0], BATCHES[kind](2**15)
     with LargestTensor() as largest:
         step(model, batch)
-    assert largest.size <= batch["input_ids"].numel() * 96 * 4  # the widest projection
+    assert largest.size <= batch["input_ids"].numel() * 192 * 4  # the widest layer: two experts' gates and ups
 
 
 @pytest.mark.parametrize("rows", [[(5, 1, 12)], [(5, 13), (18,)]], ids=["one row", "two rows"])
