@@ -16,7 +16,7 @@ import triton.language as tl
 from . import configs
 from .activations import ACTIVATIONS
 from .dropout import Dropout, dropout_of, kept
-from .matmul import MIN_ROWS_FOR_TMA, STRIP, products, strips, tile_of_program
+from .matmul import MIN_ROWS_FOR_TMA, STRIP, biased, products, strips, tile_of_program
 from .partial_sums import sum_partials
 from .tiles import Matrix, load_tile, store_tile, tile_source
 
@@ -44,13 +44,6 @@ def _store(target: tl.tensor, spot: Spot, values: tl.tensor) -> None:
         store_tile(
             Matrix(target, (spot.n_hidden, 1), None, None, spot.n_rows, spot.n_hidden), spot.row, spot.col, values
         )
-
-
-@triton.jit
-def _biased(values: tl.tensor, bias: tl.tensor, spot: Spot) -> tl.tensor:
-    if bias is not None:
-        values += _load(bias, Spot(0, spot.col, 1, spot.n_hidden), 1)
-    return values
 
 
 @triton.jit
@@ -85,9 +78,9 @@ def feed_forward_up(
             up = _load(saved_up, spot, ROWS)
             gate = None if saved_gate is None else _load(saved_gate, spot, ROWS)
         else:
-            up = _biased(up_strips[INDEX], b_up, spot)
+            up = biased(up_strips[INDEX], b_up, spot.col, n_hidden)
             _store(saved_up, spot, up)
-            gate = None if w_gate is None else _biased(gate_strips[INDEX], b_gate, spot)
+            gate = None if w_gate is None else biased(gate_strips[INDEX], b_gate, spot.col, n_hidden)
             _store(saved_gate, spot, gate)
         values = ACTIVATION(up)[0] if gate is None else ACTIVATION(gate)[0] * up
         _store(hidden, spot, values * _dropout_factor(dropout, spot, ROWS))

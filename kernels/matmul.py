@@ -49,6 +49,13 @@ def products(
 
 
 @triton.jit
+def biased(values: tl.tensor, bias: tl.tensor, col: tl.tensor, n_cols: tl.tensor) -> tl.tensor:
+    if bias is not None:
+        values += load_tile(Matrix(bias, (0, 1), None, None, 1, n_cols), 0, col, 1, values.shape[1]).to(tl.float32)
+    return values
+
+
+@triton.jit
 def strips(tile: tl.tensor) -> tl.tuple:
     """A tile as a tuple of strips of STRIP columns.
 

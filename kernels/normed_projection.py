@@ -1,7 +1,7 @@
 """A residual add, a norm and a projection in one launch, for the few rows of a decoding step.
 
-Reading the weights is all the work there. So each program normalises the rows for itself, from L2, which costs less
-than the norm's own launch.
+Reading the weights is all the work there. So each program normalises the rows for itself, from L2, which saves the
+norm's own launch.
 """
 
 import torch
@@ -10,17 +10,11 @@ import triton.language as tl
 
 from . import configs
 from .activations import ACTIVATIONS
+from .matmul import biased
 from .norm import affine, centre, load_sum, rows_of, statistics, store_rows
 from .tiles import Matrix, dot, load_tile, narrow, store_tile
 
 LEAST_ROWS = tl.constexpr(16)  # of a product
-
-
-@triton.jit
-def _biased(values: tl.tensor, bias: tl.tensor, col: tl.tensor, n_cols: tl.tensor) -> tl.tensor:
-    if bias is not None:
-        values += load_tile(Matrix(bias, (0, 1), None, None, 1, n_cols), 0, col, 1, values.shape[1]).to(tl.float32)
-    return values
 
 
 @configs.entry_point
@@ -54,9 +48,9 @@ def normed_projection(
             weights = load_tile(Matrix(w_gate, w_gate_strides, None, None, n_cols, WIDTH), col, inner, COLS, DEPTH)
             gates = dot(left, tl.trans(weights), gates, PRECISION)
 
-    values = _biased(ups, b_up, col, n_cols)
+    values = biased(ups, b_up, col, n_cols)
     if w_gate is not None:
-        values *= ACTIVATION(_biased(gates, b_gate, col, n_cols))[0]
+        values *= ACTIVATION(biased(gates, b_gate, col, n_cols))[0]
     elif ACTIVATION is not None:
         values = ACTIVATION(values)[0]
     store_tile(Matrix(out, (n_cols, 1), None, None, n_rows, n_cols), 0, col, values)

@@ -4,7 +4,7 @@ import io
 import sys
 from collections.abc import Iterator
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Annotated, Any
 
 import torch
@@ -51,7 +51,7 @@ class _Chat:
     sampling: Sampling
     generator: torch.Generator
     max_new_tokens: int
-    messages: Messages = field(default_factory=list)
+    messages: Messages
 
     def answer(self, question: str) -> None:
         """An answer that is interrupted is kept as far as it was shown. On an error nothing is kept."""

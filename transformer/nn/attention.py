@@ -97,14 +97,14 @@ class SelfAttention(_Attention):
 
         is_ragged, fused = context.cu_seqlens is not None, None
         if self.q_norm is None or self.k_norm is None:
-            qkv = rotated(qkv, self.config.n_heads + self.config.key_heads)
-            (q, k, v), fused = self._split(qkv, 2), _heads_first(qkv, is_ragged)
+            fused = _heads_first(rotated(qkv, self.config.n_heads + self.config.key_heads), is_ragged)
+            q, k, v = self._split(fused, 1)
         else:
             q, k, v = self._split(qkv, 2)
             q, k = (rotated(norm(x, None, x.dtype), x.shape[2]) for norm, x in ((self.q_norm, q), (self.k_norm, k)))
+            q, k, v = (_heads_first(x, is_ragged) for x in (q, k, v))
         if context.cache is not None:
             context.cache.write(self, context.rows, context.slots, k, v)
-        q, k, v = (_heads_first(x, is_ragged) for x in (q, k, v)) if fused is None else self._split(fused, 1)
         return q, k, v, fused
 
     def _through_cache(self, qkv: Tensor, context: Context) -> tuple[Tensor, Tensor, Tensor, Tensor]:

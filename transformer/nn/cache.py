@@ -22,9 +22,9 @@ class KVCache:
         return self.buffers[module]
 
     def write(self, module: nn.Module, rows: Tensor, slots: Tensor, keys: Tensor, values: Tensor) -> None:
-        """Store a prompt's `keys` and `values` [B', T, Hkv, D] at `rows` and `slots`, which broadcast to [B', T]."""
-        for buffer, new in zip(self.buffers_for(module, keys.transpose(1, 2)), (keys, values), strict=True):
-            buffer[rows, :, slots] = new
+        """Store a prompt's `keys` and `values` [B', Hkv, T, D] at `rows` and `slots`, which broadcast to [B', T]."""
+        for buffer, new in zip(self.buffers_for(module, keys), (keys, values), strict=True):
+            buffer[rows, :, slots] = new.transpose(1, 2)
 
     def read(self, module: nn.Module, n_slots: int | None = None) -> tuple[Tensor, Tensor]:
         keys, values = self.buffers[module]

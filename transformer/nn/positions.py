@@ -34,10 +34,8 @@ def _kept_shares(scaling: RotaryScaling, frequencies: Tensor, base: float) -> Te
 
 def rotary_cos_sin(positions: Tensor, config: Config) -> Tensor:
     """[..., 2, head size]: the cosines and sines of each position's angles, the same in both halves of a head."""
-    frequencies, scaling = (
-        _frequencies(config.size_of_head, config.rotary_base, positions.device),
-        config.rotary_scaling,
-    )
+    frequencies = _frequencies(config.size_of_head, config.rotary_base, positions.device)
+    scaling = config.rotary_scaling
     if scaling is not None:
         kept = _kept_shares(scaling, frequencies, config.rotary_base)
         frequencies = torch.lerp(frequencies / scaling.factor, frequencies, kept)

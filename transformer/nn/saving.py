@@ -17,7 +17,6 @@ from torch import Tensor, nn
 
 from ..storage import CheckpointError, Source, read_optional_json
 from ..writing import Files, drafted, json_bytes, saving_to
-from .config import Config
 
 FORMAT, VERSION = "tritonformer", 2
 _TAGGED = re.compile(r"model-[0-9a-f]{12}\.(safetensors|tokenizer\.json)")
@@ -36,10 +35,10 @@ def check_fit(model: nn.Module, weights: dict[str, Tensor]) -> None:
             )
 
 
-def weights_of(model: nn.Module, stack: type, config: Config) -> dict[str, Tensor]:
+def weights_of(model: Any, stack: type) -> dict[str, Tensor]:
     """Checked against a fresh model, so that what cannot be loaded is never written."""
     with torch.device("meta"):
-        fresh = stack(config)
+        fresh = stack(model.config)
     state = {name.replace("._orig_mod", ""): tensor for name, tensor in model.state_dict().items()}  # compiled blocks
     if any(type(tensor) is not Tensor for tensor in state.values()):
         raise CheckpointError(
@@ -82,7 +81,7 @@ def _tidy(folder: Path) -> None:
 def save(model: Any, stack: type, destination: Source, tokenizer: Tokenizer | None) -> None:
     folder = Path(destination).expanduser()
     check_destination(folder)
-    weights, stem = weights_of(model, stack, model.config), f"model-{uuid.uuid4().hex[:12]}"
+    weights, stem = weights_of(model, stack), f"model-{uuid.uuid4().hex[:12]}"
     description = {"format": FORMAT, "version": VERSION, "stack": stack.__name__, "weights": f"{stem}.safetensors"}
     description |= {"config": dataclasses.asdict(model.config), "notes": dict(model.origin.notes)}
     files: Files = {f"{stem}.safetensors": weights}

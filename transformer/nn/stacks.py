@@ -165,7 +165,7 @@ class EncoderDecoder(Generative):
         memory_cache, (rows, slots) = KVCache(lengths, longest), layout.places()
         for module in self.decoder.modules():
             if isinstance(module, CrossAttention):
-                memory_cache.write(module, rows, slots, *module.keys_values(memory).chunk(2, dim=2))
+                memory_cache.write(module, rows, slots, *module.keys_values(memory).transpose(1, 2).chunk(2, dim=1))
         step = self.step_of(self.decoder, cache, 0, memory_cache)
         return step(torch.full_like(lengths, self.config.decoder_start_token_id)[:, None]), step
 

@@ -63,9 +63,14 @@ def _unexpanded(mask: Tensor) -> Tensor:
     return mask[tuple(slice(None if stride else 1) for stride in mask.stride())] if 0 in mask.stride() else mask
 
 
+def _can_remember(mask: Tensor) -> bool:
+    """A trace or a CUDA graph may be run on another mask, and torch counts no changes to an inference tensor."""
+    return not is_traced() and may_read(mask) and not mask.is_inference()
+
+
 def _memory_of(mask: Tensor) -> dict[Hashable, Any] | None:
-    """What is kept for this view of a prepared mask, as it is now. A trace or a CUDA graph may be run on another."""
-    if is_traced() or not may_read(mask) or mask.is_inference():
+    """What is kept for this view of a prepared mask, as it is now."""
+    if not _can_remember(mask):
         return None
     views = getattr(mask.untyped_storage(), _MEMORY, None)
     if views is None:
@@ -121,7 +126,7 @@ def inverted(mask: Tensor) -> Tensor:
 def prepared_for_step(mask: Tensor, layer: object) -> Tensor:
     """A mask that is not ours, sorted once for all layers. It is sorted again when a layer comes by a second time,
     since between steps it may have been written in ways that torch does not count."""
-    if is_traced() or not may_read(mask) or mask.is_inference():
+    if not _can_remember(mask):
         return mask
     storage = vars(mask.untyped_storage())
     if id(layer) in storage.setdefault(_LAYERS, set()):

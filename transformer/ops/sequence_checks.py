@@ -55,12 +55,16 @@ def _check_offsets(name: str, offsets: Tensor, ragged: Tensor, q: Tensor, count:
         check_range(name, values[:-1], 0, values[1:], "the next offset is smaller")
 
 
+def is_page_size(size: int) -> bool:
+    return size >= LEAST_PAGE and size & (size - 1) == 0
+
+
 def _check_pages(table: Tensor, k: Tensor, q: Tensor, n_sequences: int, lengths: Tensor | None) -> None:
     check_tensor("block_table", table, q, "integer")
     if table.dim() != 2 or table.shape[0] != n_sequences:
         raise ValueError(f"block_table must have shape ({n_sequences}, pages), not {tuple(table.shape)}")
     n_pages, _, page_size, _ = k.shape
-    if page_size < LEAST_PAGE or page_size & (page_size - 1):
+    if not is_page_size(page_size):
         raise ValueError(f"a page must hold a power of two of at least {LEAST_PAGE} tokens, not {page_size}")
     if is_on_host(table):
         pages = table.numpy()

@@ -51,13 +51,15 @@ def _attend(query: Tensor, key: Tensor, value: Tensor, sinks: Tensor | None, **o
     n_rows, _, length, _ = query.shape
     if n_rows > 1 and options.get("cu_seqlens") is not None:
         query, key, value = (x.transpose(1, 2).flatten(0, 1)[None].transpose(1, 2) for x in (query, key, value))
+
+    def by_token(heads: Tensor) -> Tensor:
+        return heads.transpose(1, 2).reshape(n_rows, length, heads.shape[1], heads.shape[3])
+
     if sinks is None or sinks.dim() == 1:
-        out = general_attention(query, key, value, sinks=sinks, **options)
-        return out.transpose(1, 2).reshape(n_rows, length, out.shape[1], out.shape[3])
+        return by_token(general_attention(query, key, value, sinks=sinks, **options))
     # Each row has a sink of its own, [B, H, L, 1]: one more term in the softmax's denominator.
     out, lse = general_attention(query, key, value, return_lse=True, **options)
-    kept = torch.sigmoid(lse.transpose(1, 2).reshape(n_rows, length, -1, 1) - sinks.transpose(1, 2))
-    return (out.transpose(1, 2).reshape(n_rows, length, out.shape[1], out.shape[3]) * kept).to(out.dtype)
+    return (by_token(out) * torch.sigmoid(by_token(lse[..., None]) - sinks.transpose(1, 2))).to(out.dtype)
 
 
 def attention_forward(

@@ -27,10 +27,8 @@ def _norm_patterns() -> Iterator[tuple[Any, float]]:
 
 
 def _network_patterns() -> Iterator[Any]:
-    (x,), (gate, up, gate_up, down, act, dropout, last) = (
-        inputs("x"),
-        variables("gate up gate_up down act dropout last"),
-    )
+    (x,) = inputs("x")
+    gate, up, gate_up, down, act, dropout, last = variables("gate up gate_up down act dropout last")
     first, second = gate_up(x).chunk(2, dim=-1)
     hiddens = (
         act(gate(x)) * up(x),  # Llama, Mistral, Qwen, Gemma

@@ -10,7 +10,7 @@ from torch import Tensor
 from ...kernels.attention.call import CacheUpdate
 from ...ops.backends import kernels_take_cpu_tensors
 from ...ops.kv_cache import update_cache
-from ...ops.sequence_checks import LEAST_PAGE
+from ...ops.sequence_checks import is_page_size
 from .declarations import NAME
 
 Heads = tuple[Tensor, Tensor, Tensor]
@@ -61,7 +61,7 @@ def _reads_pages(config: Any, batching: Any) -> bool:
     page_size = getattr(batching, "page_size", None) or batching.block_size
     has_kernels = torch.cuda.is_available() or kernels_take_cpu_tensors()
     is_plain = set(kinds) == {"full_attention"} and not hasattr(config, "kv_lora_rank")
-    return has_kernels and is_plain and page_size >= LEAST_PAGE and page_size & (page_size - 1) == 0
+    return has_kernels and is_plain and is_page_size(page_size)
 
 
 def _is_ours(config: Any) -> bool:

@@ -77,7 +77,8 @@ def _attempt(family: Family, ours: Fields, stack: str) -> tuple[Fields, dict[str
         return theirs, dict.fromkeys(ours, str(error))
     if is_sentence_model(ours):  # sentence-transformers' files say the rest
         back |= {name: ours[name] for name in ("pooler", "pooling", "normalize_embedding")}
-    names = [name for name in ours if ours[name] != back[name] and name not in _without_effect(ours, stack)]
+    idle = _without_effect(ours, stack)
+    names = [name for name in ours if ours[name] != back[name] and name not in idle]
     return theirs, {name: f"{name}={ours[name]!r} would be {back[name]!r}" for name in names}
 
 

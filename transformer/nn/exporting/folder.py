@@ -49,7 +49,7 @@ def _check_destination(folder: Path) -> None:
 def save_pretrained(model: Any, stack: type, destination: Source, tokenizer: Tokenizer | None) -> None:
     folder, ours, origin = Path(destination).expanduser(), spelt_out(model.config, stack.__name__), model.origin
     _check_destination(folder)
-    theirs, weights = their_config(ours, stack.__name__, origin), weights_of(model, stack, model.config)
+    theirs, weights = their_config(ours, stack.__name__, origin), weights_of(model, stack)
     theirs["dtype"] = str(weights["embedding.weight"].dtype).removeprefix("torch.")
     keeps_tokenizer = tokenizer is None and _awaits_its_model(folder)
     of_tokenizer = {} if keeps_tokenizer else tokenizer_files(tokenizer, ours, theirs["model_type"], origin)
