@@ -229,3 +229,9 @@ def test_a_model_built_on_the_meta_device_initialises_like_any_other():
     assert model.head.projection.weight is model.embedding.weight
     assert all(parameter.isfinite().all() for parameter in model.parameters())
     assert all((module.weight == 1).all() for module in model.modules() if isinstance(module, nn.LayerNorm))
+
+
+def test_a_gate_that_is_tied_to_its_up_projection():
+    ffn, x = tiny(tf.Decoder, gated=True, activation="silu").trunk.blocks[0].ffn, torch.randn(3, 32).to(DEVICE)
+    ffn.gate = ffn.up
+    assert_close(ffn(x), ffn.down(torch.nn.functional.silu(ffn.up(x)) * ffn.up(x)))

@@ -44,8 +44,9 @@ def run_feed_forward(
     activation: str,
     dropout_p: float = 0.0,
     linear_of: Callable[[nn.Module], Linear | None] = plain_linear,
+    is_fused: bool = False,
 ) -> Tensor:
-    """If `gate` is `up`, that projection gives the gate and then the other half.
+    """If `is_fused`, `gate` and `up` are one projection, which gives the gate and then the other half.
 
     The way is chosen at each call, since adapters and hooks may come and go.
     """
@@ -54,10 +55,10 @@ def run_feed_forward(
         if gate is None:
             hidden = reference.ACTIVATIONS[activation](up(x))
         else:
-            hidden = gated_activation(gate(x), None if gate is up else up(x), activation)
+            hidden = gated_activation(gate(x), None if is_fused else up(x), activation)
         return down(F.dropout(hidden, dropout_p) if dropout_p else hidden)
     (w_up, b_up), (w_down, b_down), (w_gate, b_gate) = ups, downs, gates
-    if gate is up:
+    if is_fused:
         (w_gate, w_up), (b_gate, b_up) = w_up.chunk(2), (None, None) if b_up is None else b_up.chunk(2)
     return feed_forward(
         x, w_up, w_down, b_up, b_down, activation=activation, w_gate=w_gate, b_gate=b_gate, dropout_p=dropout_p

@@ -73,8 +73,9 @@ def network_forward(base: Any, roles: tuple[tuple[str, str], ...], act_type: typ
         dropout_p = dropout_rate(parts["dropout"]) if "dropout" in parts else 0.0
         if x is None or dropout_p is None or not is_plain(parts["act"], act_type):
             return base.forward(self, *args, **kwargs)
-        gate, up = (parts["gate_up"], parts["gate_up"]) if "gate_up" in parts else (parts.get("gate"), parts["up"])
-        out = run_feed_forward(x, up, parts["down"], gate, activation, dropout_p, linear_of)
+        is_fused = "gate_up" in parts
+        gate, up = (parts["gate_up"], parts["gate_up"]) if is_fused else (parts.get("gate"), parts["up"])
+        out = run_feed_forward(x, up, parts["down"], gate, activation, dropout_p, linear_of, is_fused)
         return parts["last"](out) if "last" in parts else out
 
     return forward
@@ -96,9 +97,8 @@ def _is_network(module: nn.Module, roles: Bindings) -> bool:
             return isinstance(part, nn.Dropout)
         return bool(_activation_of(part)) if role == "act" else hasattr(part, "in_features") or isinstance(part, Conv1D)
 
-    parts = {role: getattr(module, name) for role, name in roles.items()}
-    are_apart = parts.get("gate") is None or parts["gate"] is not parts["up"]
-    return are_apart and all(fits(role, part) for role, part in parts.items())
+    are_apart = "gate" not in roles or roles["gate"] != roles["up"]
+    return are_apart and all(fits(role, getattr(module, name)) for role, name in roles.items())
 
 
 def _is_norm(module: nn.Module, roles: Bindings) -> bool:
